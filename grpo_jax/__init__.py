@@ -1,0 +1,34 @@
+"""Group-relative policy optimisation in JAX.
+
+Names load on first use, so that the losses cost no more to import than JAX itself.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from grpo_jax.errors import UsageError
+    from grpo_jax.objective import LossConfig, group_advantages, policy_loss
+
+__version__ = "0.1.0"
+__all__ = ["LossConfig", "UsageError", "group_advantages", "policy_loss"]
+
+_HOMES = {
+    "LossConfig": "objective",
+    "UsageError": "errors",
+    "group_advantages": "objective",
+    "policy_loss": "objective",
+}
+_MODULES = ("objective", "pmapped", "presets", "tasks")
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    if name in _MODULES:
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*__all__, *_MODULES})
