@@ -1,0 +1,191 @@
+"""The `task.*` settings."""
+
+import dataclasses
+import difflib
+import math
+import typing
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from grpo_jax.errors import UsageError
+
+KINDS = ("files", "maze", "arithmetic", "gsm8k", "tfds:NAME", "reasoning_gym:NAME")
+OPERATORS = ("+", "-", "*")
+_GENERATED = ("maze", "arithmetic", "reasoning_gym")
+_NOT_INHERITED = ("name", "label", "mix", "train_file", "validation_file", "eval_file")
+_MINIMUM = {"eval_size": 1, "validation_size": 0, "train_size": 1, "maze_size": 3}
+
+
+def _setting(default: Any, doc: str, choices: tuple[str, ...] = ()) -> Any:
+    metadata = {"doc": doc, "choices": choices} if choices else {"doc": doc}
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+@dataclasses.dataclass(frozen=True)
+class TaskConfig:
+    """What to train on and how to score it. Each field's metadata holds its description."""
+
+    name: str = _setting("files", f"The task: {', '.join(KINDS)}.")
+    label: str = _setting("", "The task's name in records; by default, taken from its data.")
+
+    train_file: str = _setting("", "Training prompts: JSONL, JSON, CSV, TSV or Parquet.")
+    validation_file: str = _setting("", "Prompts for choosing checkpoints and settings.")
+    eval_file: str = _setting("", "Prompts that are only reported on.")
+    source_dir: str = _setting(
+        "", "Offline data: GSM8K's train.jsonl and test.jsonl, or a prepared TFDS folder."
+    )
+    prompt_column: str = _setting("", "The prompt's column; by default prompt, question, problem.")
+    answer_column: str = _setting("", "The reference's column; by default answer, solution.")
+    slice_column: str = _setting("", "The column that results are broken down by.")
+    demonstration_column: str = _setting("", "The column of target texts for the warm start.")
+
+    rewards: str = _setting(
+        "", "Comma-separated built-in names or file.py:function; empty for the task's own."
+    )
+    reward_weights: str = _setting("", "Comma-separated weights of the rewards; empty for ones.")
+    eval_rewards: str = _setting("", "The rewards of evaluation; empty for those of training.")
+
+    eval_share: float = _setting(0.1, "The share of prompts held out without evaluation data.")
+    eval_size: int | None = _setting(
+        None, "The most evaluation prompts; by default 256 generated, 1,000 held out, a whole file."
+    )
+    validation_share: float = _setting(0.0, "The share of prompts held out for validation.")
+    validation_size: int | None = _setting(
+        None, "The most validation prompts; set alone, it turns validation on."
+    )
+    train_size: int | None = _setting(
+        None, "The most training prompts; by default all of a data set, or 100,000 generated."
+    )
+
+    maze_size: int = _setting(4, "Cells along each side of a maze.")
+    operand_min: int = _setting(0, "The smallest operand in arithmetic.")
+    operand_max: int = _setting(30, "The largest operand in arithmetic.")
+    operators: str = _setting("+,-,*", "Comma-separated operators in arithmetic, from + - *.")
+    generator_options: str = _setting("", "A reasoning-gym task's options, as a JSON object.")
+
+    mix: tuple[dict[str, Any], ...] = _setting(
+        (), "Tasks to mix: each a dict of these settings, with its `weight`."
+    )
+
+    def __post_init__(self) -> None:
+        self._check_types()
+        self._check_name()
+        self._check_ranges()
+        split_weights(self.reward_weights)
+        if not isinstance(self.mix, tuple | list) or not all(hasattr(e, "keys") for e in self.mix):
+            raise UsageError("task.mix must be a sequence of dicts, one for each task.")
+        object.__setattr__(self, "mix", tuple(dict(entry) for entry in self.mix))
+        if self.mix:
+            self.parts()
+
+    @property
+    def kind(self) -> str:
+        return self.name.partition(":")[0]
+
+    @property
+    def validates(self) -> bool:
+        """Whether some prompts are set aside for validation."""
+        asked = bool(self.validation_file or self.validation_share or self.validation_size)
+        return asked and self.validation_size != 0
+
+    def parts(self) -> list[tuple["TaskConfig", float]]:
+        """Returns each task's settings, under a label of its own, with its weight in the mix."""
+        if not self.mix:
+            return [(dataclasses.replace(self, label=self.label or self.name), 1.0)]
+        for key in ("train_file", "validation_file", "eval_file"):
+            if getattr(self, key):
+                raise UsageError(f"task.{key} has no effect on a mix: set it in a task.mix entry.")
+        parts: dict[str, tuple[TaskConfig, float]] = {}
+        for index, entry in enumerate(self.mix):
+            try:
+                part, weight = self._part(entry)
+            except UsageError as error:
+                raise UsageError(f"task.mix[{index}]: {error}") from None
+            label = unused_name(part.label or Path(part.train_file).stem or part.name, parts)
+            parts[label] = dataclasses.replace(part, label=label), weight
+        return list(parts.values())
+
+    def _part(self, entry: Mapping[str, Any]) -> tuple["TaskConfig", float]:
+        own = dict(entry)
+        weight = own.pop("weight", 1.0)
+        if not isinstance(weight, int | float) or not 0 < weight < math.inf:
+            raise UsageError(f"weight must be a positive number, not {weight!r}.")
+        known = [field.name for field in dataclasses.fields(self) if field.name != "mix"]
+        for key in own.keys() - known:
+            close = difflib.get_close_matches(str(key), [*known, "weight"], n=1)
+            raise UsageError(f"unknown key {key!r}." + "".join(f" Is it {c!r}?" for c in close))
+        inherited = {key: getattr(self, key) for key in known if key not in _NOT_INHERITED}
+        if "rewards" in own:
+            del inherited["reward_weights"]
+        return TaskConfig(**inherited | own), float(weight)
+
+    def _check_types(self) -> None:
+        for field in dataclasses.fields(self):
+            if field.name == "mix":
+                continue
+            value = getattr(self, field.name)
+            allowed: tuple[Any, ...] = typing.get_args(field.type) or (field.type,)
+            if isinstance(value, Path) and str in allowed:
+                object.__setattr__(self, field.name, str(value))
+            elif type(value) not in allowed and not (float in allowed and type(value) is int):
+                raise UsageError(f"task.{field.name} takes {allowed[0].__name__}, not {value!r}.")
+
+    def _check_name(self) -> None:
+        kind, _, argument = self.name.partition(":")
+        if (f"{kind}:NAME" if argument else self.name) not in KINDS:
+            raise UsageError(f"task.name={self.name!r} is not one of {', '.join(KINDS)}.")
+        unused = ["train_file"] if kind != "files" else []
+        if kind in _GENERATED:
+            unused += ["validation_file", "eval_file"]
+        for key in unused:
+            if getattr(self, key) and not self.mix:
+                raise UsageError(
+                    f"task.{key} is not read by task.name={self.name}: set task.name=files."
+                )
+
+    def _check_ranges(self) -> None:
+        for key, least in _MINIMUM.items():
+            if (value := getattr(self, key)) is not None and value < least:
+                raise UsageError(f"task.{key} must be at least {least}, not {value}.")
+        if not 0 < self.eval_share < 1:
+            raise UsageError(
+                f"task.eval_share must lie between 0 and 1, not {self.eval_share}. "
+                "To hold nothing out, set eval.every=0."
+            )
+        if not 0 <= self.validation_share < 1 - self.eval_share:
+            raise UsageError(
+                f"task.validation_share={self.validation_share} must be at least 0 and, with "
+                f"task.eval_share={self.eval_share}, leave prompts to train on."
+            )
+        if not -(10**9) <= self.operand_min <= self.operand_max <= 10**9:
+            raise UsageError(
+                f"task.operand_min={self.operand_min} and task.operand_max={self.operand_max} "
+                "must be in that order, and at most a billion in size."
+            )
+        operators = split_list(self.operators)
+        if not operators or not set(operators) <= set(OPERATORS):
+            raise UsageError(f"task.operators={self.operators!r} must list some of +,-,*.")
+
+
+def split_list(text: str) -> list[str]:
+    return [item.strip() for item in text.split(",") if item.strip()]
+
+
+def split_weights(text: str) -> list[float]:
+    try:
+        weights = [float(item) for item in split_list(text)]
+    except ValueError:
+        weights = [math.nan]
+    if not all(map(math.isfinite, weights)):
+        raise UsageError(f"task.reward_weights={text!r} must be comma-separated finite numbers.")
+    return weights
+
+
+def unused_name(name: str, taken: typing.Container[str]) -> str:
+    """Returns `name`, or the first of `name_2`, `name_3`, … that is free."""
+    candidate, number = name, 1
+    while candidate in taken:
+        number += 1
+        candidate = f"{name}_{number}"
+    return candidate

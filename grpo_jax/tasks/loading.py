@@ -1,0 +1,109 @@
+"""Builds a `Task` from its settings."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from grpo_jax.errors import UsageError
+from grpo_jax.tasks import arithmetic, maze
+from grpo_jax.tasks.config import TaskConfig, split_list, split_weights
+from grpo_jax.tasks.rewards import NEED_ANSWERS, BuiltInReward, RewardSpec, resolve
+from grpo_jax.tasks.scoring import Reward, Scorer
+from grpo_jax.tasks.source import Source, Split
+from grpo_jax.tasks.task import Task
+
+Rows = Sequence[Mapping[str, Any]]
+
+
+def load_task(
+    config: TaskConfig,
+    *,
+    hold_out: bool,
+    examples: Rows | None = None,
+    eval_examples: Rows | None = None,
+    rewards: Sequence[RewardSpec] | None = None,
+) -> Task:
+    """Reads or generates a task's data and loads its rewards. Nothing depends on the run's seed.
+
+    Args:
+      config: The `task.*` settings.
+      hold_out: False trains on all the training data, and leaves the other splits empty.
+      examples: Rows to train on, in place of `config.name` and `config.train_file`.
+      eval_examples: Rows to evaluate on, in place of `config.eval_file`.
+      rewards: Callables or names, in place of `config.rewards`.
+
+    Raises:
+      UsageError: For a fault in the settings, the data or the reward functions.
+    """
+    if config.mix and (examples is not None or eval_examples is not None):
+        raise UsageError("Examples given from Python cannot be combined with task.mix.")
+    if isinstance(rewards, str) or callable(rewards):
+        rewards = split_list(rewards) if isinstance(rewards, str) else [rewards]
+    sources, weights, training, evaluation, notes = {}, {}, {}, {}, []
+    for part, weight in config.parts():
+        weights[part.label] = weight
+        source = sources[part.label] = _source(part, hold_out, examples, eval_examples)
+        notes += [*source.notes, *_check_sizes(part, source, hold_out)]
+        training[part.label], evaluation[part.label] = _components(part, source, rewards)
+    return Task(sources, weights, Scorer(training), Scorer(evaluation), notes)
+
+
+def _source(
+    config: TaskConfig, hold_out: bool, examples: Rows | None, eval_examples: Rows | None
+) -> Source:
+    return {"maze": maze.load, "arithmetic": arithmetic.load}[config.kind](config, hold_out)
+
+
+def _check_sizes(config: TaskConfig, source: Source, hold_out: bool) -> list[str]:
+    """Refuses an empty split that is needed, and returns notes on those smaller than asked."""
+    notes = []
+    for purpose, split, needed, setting in [
+        ("training", source.train, True, "train_size"),
+        ("validation", source.validation, hold_out and config.validates, "validation_size"),
+        ("evaluation", source.test, hold_out, "eval_size"),
+    ]:
+        if needed and not split:
+            raise UsageError(
+                f"The task {config.label} has too few distinct prompts to leave any for {purpose}. "
+                "Widen it, change task.eval_share, or set eval.every=0."
+            )
+        if needed and len(split) < (asked := getattr(config, setting) or 0):
+            notes.append(
+                f"{config.label} has {len(split):,} prompts for {purpose}, "
+                f"fewer than task.{setting}={asked}."
+            )
+    return notes
+
+
+def _components(
+    config: TaskConfig, source: Source, given: Sequence[RewardSpec] | None
+) -> tuple[list[tuple[Reward, float]], list[tuple[Reward, float]]]:
+    """Returns the weighted rewards of training and of evaluation, checked against the data."""
+    specs = given or split_list(config.rewards) or [source.default_reward]
+    rewards = [resolve(spec, source.checks, "task.rewards") for spec in specs]
+    weights = split_weights(config.reward_weights) or [1.0] * len(rewards)
+    if len(weights) != len(rewards):
+        raise UsageError(
+            f"task.reward_weights={config.reward_weights!r} must have one weight for each "
+            f"reward: {', '.join(reward.name for reward in rewards)}."
+        )
+    training = list(zip(rewards, weights, strict=True))
+    evaluation = [
+        (resolve(spec, source.checks, "task.eval_rewards"), 1.0)
+        for spec in split_list(config.eval_rewards)
+    ] or training
+    _check_rewards(training, source, "train")
+    _check_rewards(evaluation, source, "validation")
+    _check_rewards(evaluation, source, "test")
+    return training, evaluation
+
+
+def _check_rewards(rewards: list[tuple[Reward, float]], source: Source, split: Split) -> None:
+    for example in getattr(source, split)[:1]:
+        for reward, _ in rewards:
+            reward.check(example)
+            needs_answers = isinstance(reward, BuiltInReward) and reward.function in NEED_ANSWERS
+            if needs_answers and split in source.unanswered:
+                raise UsageError(
+                    f"The reward `{reward.name}` needs a reference answer, but "
+                    f"{source.unanswered[split]}"
+                )

@@ -1,0 +1,149 @@
+"""Mazes that a small model can learn from random weights.
+
+A prompt lists the cells row by row, each as the initials of its open sides, and ends with `path:`.
+The completion is a list of moves from the top left cell to the bottom right one.
+"""
+
+import collections
+import functools
+import math
+import random
+from collections.abc import Iterable, Sequence
+
+from grpo_jax.errors import UsageError
+from grpo_jax.tasks.config import TaskConfig
+from grpo_jax.tasks.example import Example, Examples, digest
+from grpo_jax.tasks.source import Pools, Source, Split
+
+MOVES = ("up", "down", "left", "right")
+SEPARATOR = "path:"
+# Bit i of a cell is set when it is open towards MOVES[i]; move i ^ 1 is the opposite of move i.
+_CELLS = ["".join(m[0] for i, m in enumerate(MOVES) if bits >> i & 1) for bits in range(16)]
+VOCABULARY = (*MOVES, SEPARATOR, *_CELLS[1:])
+
+
+def load(config: TaskConfig, hold_out: bool) -> Source:
+    size, pools = config.maze_size, Pools.of(config, hold_out)
+
+    def example(prompt: str, route: list[str], where: str) -> Example:
+        path = " ".join(route)
+        columns = {"answer": path}
+        return Example(
+            digest(prompt), prompt, path, columns, str(len(route)), config.label, path, where
+        )
+
+    @functools.lru_cache(maxsize=2**15)
+    def training_maze(index: int) -> Example:
+        rng = random.Random(index)
+        for _ in range(10_000):
+            prompt, route = generate(size, rng)
+            if pools.split(digest(prompt)) == "train":
+                return example(prompt, route, f"training maze {index + 1}")
+        raise UsageError(f"task.eval_share leaves no mazes of task.maze_size={size} to train on.")
+
+    def held_out(split: Split) -> Examples:
+        rng, wanted = random.Random(split), pools.sizes[split]
+        found: dict[str, Example] = {}
+        for _ in range(math.ceil(4 * wanted / pools.share(split)) + 200 if wanted else 0):
+            prompt, route = generate(size, rng)
+            if prompt not in found and pools.split(digest(prompt)) == split:
+                found[prompt] = example(prompt, route, f"{split} maze {len(found) + 1}")
+                if len(found) == wanted:
+                    break
+        return Examples.of(list(found.values()))
+
+    return Source(
+        train=Examples(pools.sizes["train"], training_maze),
+        validation=held_out("validation"),
+        test=held_out("test"),
+        fingerprint=digest(repr(("maze", size, pools, training_maze(0).prompt))),
+        default_reward="maze",
+        vote_key=lambda example, completion: " ".join(walk(example, completion)[0]) or None,
+        vocabulary=VOCABULARY,
+    )
+
+
+def generate(size: int, rng: random.Random) -> tuple[str, list[str]]:
+    """Returns a maze grown from its first cell by randomised Prim, and its shortest path."""
+    walls = _walls(size)
+    cells = [0] * size**2
+    entered_by: dict[int, tuple[int, int]] = {}
+    frontier = list(walls[0])
+    while len(entered_by) < len(cells) - 1:
+        # Of `Random`'s methods, only random() is promised to be the same in every Python.
+        cell, move, neighbour = frontier.pop(int(rng.random() * len(frontier)))
+        if not cells[neighbour]:
+            cells[cell] |= 1 << move
+            cells[neighbour] = 1 << (move ^ 1)
+            entered_by[neighbour] = cell, move
+            frontier += [wall for wall in walls[neighbour] if not cells[wall[2]]]
+    route, cell = [], len(cells) - 1
+    while cell:
+        cell, move = entered_by[cell]
+        route.append(MOVES[move])
+    return " ".join([*(_CELLS[bits] for bits in cells), SEPARATOR]), route[::-1]
+
+
+def walk(example: Example, completion: str) -> tuple[list[str], bool]:
+    """Follows a completion until the goal, a wall or a word that is no move.
+
+    Returns:
+      The words read, the last of them included, and whether they reached the goal.
+    """
+    if not isinstance(example.prompt, str) or (layout := _layout(example.prompt)) is None:
+        raise UsageError(f"{example.where}: the reward `maze` needs a maze as its prompt.")
+    cells, steps = layout
+    words, cell, goal = completion.split(), 0, len(cells) - 1
+    for count, word in enumerate(words, 1):
+        if word not in steps or word[0] not in cells[cell] or not 0 <= cell + steps[word] <= goal:
+            return words[:count], False
+        cell += steps[word]
+        if cell == goal:
+            return words[:count], True
+    return words, False
+
+
+def reward(example: Example, completion: str) -> float:
+    """1 for reaching the goal before any wall. What follows the goal is ignored."""
+    return float(walk(example, completion)[1])
+
+
+def blind_baseline(
+    train: Sequence[Example], test: Sequence[Example], ks: Iterable[int], sample: int = 2000
+) -> dict[int, float]:
+    """Returns, for each k, the share of test mazes solved by one of the k commonest routes.
+
+    This is the pass@k of a policy that never looks at the maze. Routes are counted over the first
+    `sample` training mazes.
+    """
+    counts = collections.Counter(example.demonstration or "" for example in train[:sample])
+    routes = [route for route, _ in counts.most_common()]
+    first_success = [
+        next((rank for rank, route in enumerate(routes) if reward(example, route)), math.inf)
+        for example in test
+    ]
+    return {k: sum(rank < k for rank in first_success) / len(test) for k in ks}
+
+
+@functools.cache
+def _walls(size: int) -> list[list[tuple[int, int, int]]]:
+    """Returns each cell's inner walls, as (cell, move, neighbour)."""
+    return [
+        [
+            (row * size + column, move, (row + down) * size + column + right)
+            for move, (down, right) in enumerate([(-1, 0), (1, 0), (0, -1), (0, 1)])
+            if 0 <= row + down < size and 0 <= column + right < size
+        ]
+        for row in range(size)
+        for column in range(size)
+    ]
+
+
+@functools.lru_cache(maxsize=1024)
+def _layout(prompt: str) -> tuple[list[str], dict[str, int]] | None:
+    """Returns a maze's cells and how far each move goes in that list, or None for other text."""
+    *cells, last = prompt.split(" ")
+    size = math.isqrt(len(cells))
+    if last != SEPARATOR or size < 2 or size**2 != len(cells):
+        return None
+    return cells, dict(zip(MOVES, (-size, size, -1, 1), strict=True))

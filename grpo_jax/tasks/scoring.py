@@ -1,0 +1,150 @@
+"""Scores completions with each reward component of their task."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from grpo_jax.tasks.config import unused_name
+from grpo_jax.tasks.example import Example
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainerState:
+    """The fields of TRL's `trainer_state` that a reward function can use."""
+
+    global_step: int
+    max_steps: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Rollouts:
+    """The completions of one task, with the example of each."""
+
+    examples: Sequence[Example]
+    completions: Sequence[str]
+    completion_ids: Sequence[Sequence[int]]
+    state: TrainerState
+
+    def take(self, rows: Sequence[int]) -> "Rollouts":
+        return Rollouts(
+            [self.examples[row] for row in rows],
+            [self.completions[row] for row in rows],
+            [self.completion_ids[row] for row in rows],
+            self.state,
+        )
+
+
+@dataclasses.dataclass
+class Outcome:
+    """One component's rewards for some rollouts, and what it logged."""
+
+    values: Sequence[float | None] = ()
+    metrics: list[tuple[str, float]] = dataclasses.field(default_factory=list)
+    extras: dict[str, list[Any]] = dataclasses.field(default_factory=dict)
+
+
+class Reward(Protocol):
+    """A reward component."""
+
+    name: str
+    version: str
+
+    def check(self, example: Example) -> None:
+        """Raises `UsageError` if examples like this one cannot be scored."""
+
+    def start(self, rollouts: Rollouts) -> Callable[[], Outcome]:
+        """Begins scoring, and returns a function that waits for the outcome."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Scores:
+    """The rewards of R rollouts.
+
+    Attributes:
+      values: Raw rewards, [R, K] in the order of `Scorer.names`. NaN means unscored.
+      metrics: The mean of what was passed to `log_metric`, by name.
+      extras: What was passed to `log_extra`: R values by name, None where nothing was logged.
+    """
+
+    values: np.ndarray
+    metrics: dict[str, float]
+    extras: dict[str, list[Any]]
+
+
+class Scorer:
+    """The weighted reward components of one task, or of each task in a mix.
+
+    Attributes:
+      names: The K components.
+      versions: A fingerprint of each component's code.
+    """
+
+    def __init__(self, rewards: Mapping[str, Sequence[tuple[Reward, float]]]) -> None:
+        """Takes each task's components with their weights. Tasks share a component they repeat."""
+        self.versions: dict[str, str] = {}
+        self._rewards: dict[str, dict[int, Reward]] = {task: {} for task in rewards}
+        columns: dict[tuple[str, str, int], int] = {}
+        for task, own in self._rewards.items():
+            for reward, _ in rewards[task]:
+                code = reward.name, reward.version
+                repeats = sum((other.name, other.version) == code for other in own.values())
+                if (*code, repeats) not in columns:
+                    columns[*code, repeats] = len(columns)
+                    self.versions[unused_name(reward.name, self.versions)] = reward.version
+                own[columns[*code, repeats]] = reward
+        self.names = tuple(self.versions)
+        self._tasks = {task: index for index, task in enumerate(rewards)}
+        self._weights = np.zeros((len(rewards), len(self.names)), np.float32)
+        for task, index in self._tasks.items():
+            self._weights[index, list(self._rewards[task])] = [w for _, w in rewards[task]]
+
+    def weights(self, examples: Sequence[Example]) -> np.ndarray:
+        """Returns float32 weights, [len(examples), K], with 0 for other tasks' components."""
+        return self._weights[[self._tasks[example.task] for example in examples]]
+
+    def correctness_columns(self, examples: Sequence[Example]) -> np.ndarray:
+        """Returns the column of each example's first component, which differs across a mix."""
+        return np.array([next(iter(self._rewards[example.task])) for example in examples], int)
+
+    def score(
+        self,
+        examples: Sequence[Example],
+        completions: Sequence[str],
+        completion_ids: Sequence[Sequence[int]],
+        *,
+        step: int,
+        max_steps: int,
+    ) -> Scores:
+        """Scores each completion against its example.
+
+        Args:
+          examples: One for each completion.
+          completions: Text without the prompt or the stop token.
+          completion_ids: Token ids with the stop token.
+          step: Steps finished so far, which functions see as `trainer_state.global_step`.
+          max_steps: The length of the run.
+        """
+        if not len(examples) == len(completions) == len(completion_ids):
+            raise ValueError("Expected one example and one list of ids for each completion.")
+        everything = Rollouts(examples, completions, completion_ids, TrainerState(step, max_steps))
+        pending = []
+        for task in dict.fromkeys(example.task for example in examples):
+            rows = [row for row, example in enumerate(examples) if example.task == task]
+            rollouts = everything if len(rows) == len(examples) else everything.take(rows)
+            pending += [(rows, k, r.start(rollouts)) for k, r in self._rewards[task].items()]
+
+        values = np.full((len(examples), len(self.names)), np.nan)
+        metrics: dict[str, list[float]] = {}
+        extras: dict[str, list[Any]] = {}
+        for rows, column, wait in pending:
+            outcome = wait()
+            values[rows, column] = np.array(outcome.values, float)
+            for name, value in outcome.metrics:
+                metrics.setdefault(name, []).append(value)
+            for name, logged in outcome.extras.items():
+                extra = extras.setdefault(name, [None] * len(examples))
+                for row, value in zip(rows, logged, strict=True):
+                    extra[row] = value
+        return Scores(values, {name: sum(v) / len(v) for name, v in metrics.items()}, extras)

@@ -1,0 +1,91 @@
+"""A loaded task: its splits, its training order and its scorers."""
+
+import functools
+from collections.abc import Iterator, Mapping
+from fractions import Fraction
+
+import numpy as np
+
+from grpo_jax.tasks.example import Example, concatenate, digest
+from grpo_jax.tasks.scoring import Scorer
+from grpo_jax.tasks.source import Source
+
+
+class Task:
+    """One task or a weighted mix of several, as `load_task` returns it.
+
+    Attributes:
+      train, validation, test: Lazy sequences; for a mix, one task after another.
+      vocabulary: Every word of the prompts and completions, if a model can learn the task from
+        random weights.
+      fingerprint: Hash of the data's content.
+      notes: What the user should be told about the data.
+      scorer, eval_scorer: The rewards of training and of evaluation.
+    """
+
+    def __init__(
+        self,
+        sources: Mapping[str, Source],
+        weights: Mapping[str, float],
+        scorer: Scorer,
+        eval_scorer: Scorer,
+        notes: list[str],
+    ) -> None:
+        self._sources = dict(sources)
+        parts = list(sources.values())
+        exact = [Fraction(str(weights[name])) for name in sources]
+        self._shares = [(w / sum(exact[i:])).as_integer_ratio() for i, w in enumerate(exact)]
+        self._order = functools.lru_cache(maxsize=2 * len(parts))(_shuffled)
+        self.train = concatenate([part.train for part in parts])
+        self.validation = concatenate([part.validation for part in parts])
+        self.test = concatenate([part.test for part in parts])
+        self.vocabulary: tuple[str, ...] | None = None
+        if all(part.vocabulary for part in parts):
+            self.vocabulary = tuple(dict.fromkeys(w for p in parts for w in p.vocabulary or ()))
+        self.fingerprint = digest(" ".join(part.fingerprint for part in parts))
+        self.notes = notes
+        self.scorer = scorer
+        self.eval_scorer = eval_scorer
+
+    def draw(self, seed: int, start: int, count: int) -> list[Example]:
+        """Returns `count` examples from position `start` of the endless training order.
+
+        Each task is shuffled anew for each of its epochs. The tasks of a mix take turns, so that
+        every batch is close to their weights.
+        """
+        trains = [source.train for source in self._sources.values()]
+        drawn = []
+        for position in range(start, start + count):
+            part, turn = self._locate(position)
+            epoch, index = divmod(turn, len(trains[part]))
+            drawn.append(trains[part][self._order(len(trains[part]), seed, part, epoch)[index]])
+        return drawn
+
+    def longer_than(self, n_bytes: int) -> Iterator[Example]:
+        """Yields the examples of all splits whose prompt is larger than `n_bytes`.
+
+        Training mazes all have the same number of words, so only the first few are looked at.
+        """
+        for source in self._sources.values():
+            for split in (source.train, source.validation, source.test):
+                yield from split.longer_than(n_bytes)
+
+    def vote_key(self, example: Example, completion: str) -> str | None:
+        """Returns a completion's answer in a form that equal answers share, or None without one."""
+        return self._sources[example.task].vote_key(example, completion)
+
+    def _locate(self, position: int) -> tuple[int, int]:
+        """Returns the task that has a position, and how many turns it had before."""
+        for part, (numerator, denominator) in enumerate(self._shares[:-1]):
+            # Each task takes its share of the positions that those before it have left.
+            before, after = (-(-n * numerator // denominator) for n in (position, position + 1))
+            if after > before:
+                return part, before
+            position -= before
+        return len(self._shares) - 1, position
+
+
+def _shuffled(count: int, seed: int, part: int, epoch: int) -> np.ndarray:
+    # RandomState's stream is frozen, so a resumed run keeps its order under a newer NumPy.
+    words = [*divmod(seed % 2**64, 2**32), part, epoch % 2**32]
+    return np.random.RandomState(words).permutation(count)
