@@ -1,0 +1,105 @@
+"""The mathematics of GRPO and its relatives, as jitted functions of arrays.
+
+Rewards are shaped, turned into advantages, and meet log-probabilities in a loss. G is the
+rollouts of one prompt, T their tokens and K the reward components; leading axes are free.
+Nothing here knows about models, meshes or the trainer. See docs/objectives.md.
+"""
+
+from grpo_jax.objective import theory
+from grpo_jax.objective.advantages import (
+    BASELINES,
+    NORMALIZATIONS,
+    best_of_group_advantages,
+    flat_groups,
+    group_advantages,
+    informative_groups,
+    length_weighted_advantages,
+    pass_at_k_advantages,
+)
+from grpo_jax.objective.aggregation import (
+    Denominators,
+    aggregate,
+    count_denominators,
+    token_weights,
+    trained_tokens,
+)
+from grpo_jax.objective.config import AGGREGATIONS, LossConfig
+from grpo_jax.objective.kl import KL_ESTIMATORS, kl_estimate
+from grpo_jax.objective.losses import policy_loss, token_losses, value_losses
+from grpo_jax.objective.ratios import (
+    RATIO_LEVELS,
+    SAMPLER_CORRECTIONS,
+    importance_ratio,
+    log_ratio,
+    sampler_weights,
+)
+from grpo_jax.objective.returns import discounted_returns, gae, process_advantages, terminal_rewards
+from grpo_jax.objective.shaping import (
+    clip_rewards,
+    combine_rewards,
+    kl_in_reward,
+    length_penalty,
+    mask_truncated,
+    overlong_penalty,
+)
+from grpo_jax.objective.surrogates import (
+    SURROGATES,
+    Surrogate,
+    cispo_surrogate,
+    clipped_surrogate,
+    dppo_surrogate,
+    gmpo_surrogate,
+    reinforce_surrogate,
+    sapo_surrogate,
+)
+from grpo_jax.objective.whitening import gdpo_advantages, token_whitened_advantages, whiten_tokens
+
+__all__ = [
+    "AGGREGATIONS",
+    "BASELINES",
+    "KL_ESTIMATORS",
+    "NORMALIZATIONS",
+    "RATIO_LEVELS",
+    "SAMPLER_CORRECTIONS",
+    "SURROGATES",
+    "Denominators",
+    "LossConfig",
+    "Surrogate",
+    "aggregate",
+    "best_of_group_advantages",
+    "cispo_surrogate",
+    "clip_rewards",
+    "clipped_surrogate",
+    "combine_rewards",
+    "count_denominators",
+    "discounted_returns",
+    "dppo_surrogate",
+    "flat_groups",
+    "gae",
+    "gdpo_advantages",
+    "gmpo_surrogate",
+    "group_advantages",
+    "importance_ratio",
+    "informative_groups",
+    "kl_estimate",
+    "kl_in_reward",
+    "length_penalty",
+    "length_weighted_advantages",
+    "log_ratio",
+    "mask_truncated",
+    "overlong_penalty",
+    "pass_at_k_advantages",
+    "policy_loss",
+    "process_advantages",
+    "reinforce_surrogate",
+    "sampler_weights",
+    "sapo_surrogate",
+    "terminal_rewards",
+    "theory",
+    "token_losses",
+    "token_weights",
+    "token_whitened_advantages",
+    "trained_tokens",
+    "value_losses",
+    "whiten_tokens",
+]

@@ -1,0 +1,171 @@
+"""Per-token surrogate losses, to be minimised.
+
+Each takes arrays `[..., T]`, advantages A `[...]` or `[..., T]`, and a mask outside which it
+returns 0. A is a constant. A bound of None is off.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from grpo_jax.objective._arrays import (
+    capped_exp,
+    check_scalars,
+    jitted,
+    leading,
+    masked,
+    masked_constant,
+    per_token,
+    rollout_mean,
+)
+from grpo_jax.objective.ratios import outside
+
+SURROGATES = ("clip", "cispo", "sapo", "gmpo", "reinforce", "dppo", "dppo_detached")
+
+
+class Surrogate(NamedTuple):
+    """Per-token losses, and the tokens with A ≠ 0 at which a bound took effect."""
+
+    losses: jax.Array
+    clipped: jax.Array
+
+
+@jitted()
+def clipped_surrogate(
+    ratio: ArrayLike,
+    advantages: ArrayLike,
+    mask: ArrayLike,
+    *,
+    clip_low: ArrayLike | None = 0.2,
+    clip_high: ArrayLike | None = 0.2,
+    dual_clip: ArrayLike | None = None,
+) -> Surrogate:
+    """Returns max(−Aρ, −A·clip(ρ, 1 − clip_low, 1 + clip_high)) (PPO, arXiv:1707.06347).
+
+    DAPO (arXiv:2503.14476) raises `clip_high` alone. With `dual_clip` = c, the loss of a token
+    with A < 0 is at most −Ac (arXiv:1912.09729).
+    """
+    check_scalars(clip_low=clip_low, clip_high=clip_high, dual_clip=dual_clip)
+    ratio, mask = leading("ratio", ratio, mask)
+    gain = per_token(advantages, mask)
+    low = jnp.where(gain < 0, 1 - _or_infinity(clip_low), -jnp.inf)
+    high = jnp.where(gain < 0, _or_infinity(dual_clip), 1 + _or_infinity(clip_high))
+    return Surrogate(-gain * _confine(ratio, low, high), outside(ratio, low, high) & (gain != 0))
+
+
+@jitted()
+def cispo_surrogate(
+    ratio: ArrayLike,
+    logp: ArrayLike,
+    advantages: ArrayLike,
+    mask: ArrayLike,
+    *,
+    weight_min: ArrayLike | None = None,
+    weight_max: ArrayLike | None = 5.0,
+) -> Surrogate:
+    """Returns −A·stop_gradient(clip(ρ, weight_min, weight_max))·logp (CISPO).
+
+    The weight is clipped, not the update, so every token keeps a gradient (arXiv:2506.13585).
+    """
+    check_scalars(weight_min=weight_min, weight_max=weight_max)
+    ratio, mask = leading("ratio", ratio, mask)
+    gain = per_token(advantages, mask)
+    weight = jax.lax.stop_gradient(jnp.clip(ratio, weight_min, weight_max))
+    clipped = outside(ratio, weight_min, weight_max) & (gain != 0)
+    return Surrogate(-gain * weight * masked("logp", logp, mask), clipped)
+
+
+@jitted()
+def sapo_surrogate(
+    ratio: ArrayLike,
+    advantages: ArrayLike,
+    mask: ArrayLike,
+    *,
+    tau_pos: ArrayLike = 1.0,
+    tau_neg: ArrayLike = 1.05,
+) -> Surrogate:
+    """Returns −A·(4/τ)·sigmoid(τ(ρ − 1)), with τ = tau_pos if A > 0, else tau_neg (SAPO).
+
+    The gate's slope is 1 at ρ = 1 and fades smoothly (arXiv:2511.20347), so no token counts as
+    clipped.
+    """
+    check_scalars(tau_pos=tau_pos, tau_neg=tau_neg)
+    ratio, mask = leading("ratio", ratio, mask)
+    gain = per_token(advantages, mask)
+    tau = jnp.where(gain > 0, tau_pos, tau_neg)
+    return Surrogate(-gain * (4 / tau) * jax.nn.sigmoid(tau * (ratio - 1)), jnp.zeros_like(mask))
+
+
+@jitted()
+def gmpo_surrogate(
+    log_ratio: ArrayLike,
+    advantages: ArrayLike,
+    mask: ArrayLike,
+    *,
+    clip_low: ArrayLike | None = 0.4,
+    clip_high: ArrayLike | None = 0.4,
+) -> Surrogate:
+    """Returns −A·exp(the rollout's mean of d′) on each of its tokens (GMPO, arXiv:2507.20673).
+
+    d′ = min(d, clip_high) if A > 0, else max(d, −clip_low): the bounds are on the log-ratio d.
+    The `sequence_mean` of these losses is the published objective.
+    """
+    check_scalars(clip_low=clip_low, clip_high=clip_high)
+    log_ratio, mask = leading("log_ratio", log_ratio, mask)
+    gain = per_token(advantages, mask)
+    low = jnp.where(gain > 0, -jnp.inf, -_or_infinity(clip_low))
+    high = jnp.where(gain > 0, _or_infinity(clip_high), jnp.inf)
+    ratio = capped_exp(rollout_mean(_confine(log_ratio, low, high), mask))
+    losses = jnp.where(mask, -gain * ratio, 0.0)
+    return Surrogate(losses, outside(log_ratio, low, high) & (gain != 0))
+
+
+@jitted()
+def reinforce_surrogate(logp: ArrayLike, advantages: ArrayLike, mask: ArrayLike) -> Surrogate:
+    """Returns −A·logp: the plain policy gradient, with no correction for stale samples."""
+    logp, mask = leading("logp", logp, mask)
+    return Surrogate(-per_token(advantages, mask) * logp, jnp.zeros_like(mask))
+
+
+@jitted("detached")
+def dppo_surrogate(
+    ratio: ArrayLike,
+    logp: ArrayLike,
+    old_logp: ArrayLike,
+    advantages: ArrayLike,
+    mask: ArrayLike,
+    *,
+    shift_low: ArrayLike | None = 0.2,
+    shift_high: ArrayLike | None = 0.2,
+    detached: bool = False,
+    weight_max: ArrayLike | None = 5.0,
+) -> Surrogate:
+    """Returns −K·Aρ, where the gate K limits the change in probability, not the ratio (DPPO).
+
+    With Δ = exp(logp) − exp(old_logp), K = 0 if A > 0 and Δ > shift_high, or if A < 0 and
+    Δ < −shift_low; otherwise K = 1 (arXiv:2602.04879). That is prime-rl's form. verl's is
+    `detached`: −K·A·stop_gradient(min(ρ, weight_max))·logp.
+    """
+    check_scalars(shift_low=shift_low, shift_high=shift_high)
+    ratio, mask = leading("ratio", ratio, mask)
+    gain = per_token(advantages, mask)
+    logp = masked("logp", logp, mask)
+    shift = jnp.exp(logp) - jnp.exp(masked_constant("old_logp", old_logp, mask))
+    gated = (gain > 0) & (shift > _or_infinity(shift_high))
+    gated |= (gain < 0) & (shift < -_or_infinity(shift_low))
+    if detached:
+        losses = cispo_surrogate(ratio, logp, gain, mask, weight_max=weight_max).losses
+    else:
+        losses = -gain * ratio
+    return Surrogate(jnp.where(gated, 0.0, losses), gated)
+
+
+def _or_infinity(bound: ArrayLike | None) -> jax.Array:
+    return jnp.asarray(jnp.inf if bound is None else bound)
+
+
+def _confine(values: jax.Array, low: jax.Array, high: jax.Array) -> jax.Array:
+    """Like `jnp.clip`, which would halve the gradient of a value exactly on a bound."""
+    return jnp.where(values < low, low, jnp.where(values > high, high, values))

@@ -1,0 +1,135 @@
+"""Published methods as settings of the one trainer.
+
+A recipe sets the method, never rates or sizes. Each states its divisor, aggregation and KL
+weight, and beyond those only what differs from the defaults. This is plain data.
+"""
+
+import dataclasses
+
+Value = str | bool | float
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """Where a method comes from, and the dotted config keys that select it."""
+
+    citation: str
+    settings: dict[str, Value]
+
+
+RECIPES: dict[str, Recipe] = {
+    "grpo": Recipe(
+        "DeepSeekMath, arXiv:2402.03300",
+        {
+            "advantage.normalization": "std",
+            "loss.aggregation": "sequence_mean",
+            "loss.kl_coef": 0.04,
+        },
+    ),
+    "dr_grpo": Recipe(
+        "Dr. GRPO, arXiv:2503.20783",
+        {"advantage.normalization": "none", "loss.aggregation": "constant", "loss.kl_coef": 0.0},
+    ),
+    "dapo": Recipe(
+        "DAPO, arXiv:2503.14476",
+        {
+            "advantage.normalization": "std",
+            "loss.aggregation": "token_mean",
+            "loss.kl_coef": 0.0,
+            "loss.clip_high": 0.28,
+            "loss.dual_clip": 10.0,
+            "shaping.overlong_factor": 1.0,
+            "shaping.overlong_buffer": 0.2,  # 4,096 of 20,480 tokens
+            "rollout.flat_groups": "resample",
+        },
+    ),
+    "gspo": Recipe(
+        "GSPO, arXiv:2507.18071",
+        {
+            "advantage.normalization": "std",
+            "loss.aggregation": "sequence_mean",
+            "loss.kl_coef": 0.0,
+            "loss.ratio_level": "sequence",
+            "loss.clip_low": 3e-4,
+            "loss.clip_high": 4e-4,
+        },
+    ),
+    "maxrl": Recipe(
+        "MaxRL, arXiv:2602.02710",
+        {"advantage.normalization": "mean", "loss.aggregation": "token_mean", "loss.kl_coef": 0.0},
+    ),
+    "rloo": Recipe(
+        "RLOO, arXiv:2402.14740",
+        {
+            "advantage.normalization": "none",
+            "advantage.baseline": "leave_one_out",
+            "loss.aggregation": "constant",  # the rollout is one action: its tokens are summed
+            "loss.kl_coef": 0.0,
+            "loss.surrogate": "reinforce",
+        },
+    ),
+    "reinforce_pp": Recipe(
+        "REINFORCE++, arXiv:2501.03262",
+        {
+            "advantage.normalization": "none",
+            "advantage.baseline": "none",
+            "advantage.estimator": "discounted_return",
+            "loss.aggregation": "token_mean",
+            "loss.kl_coef": 0.0,
+        },
+    ),
+    "cispo": Recipe(
+        "MiniMax-M1, arXiv:2506.13585, as set in ScaleRL, arXiv:2510.13786",
+        {
+            "advantage.normalization": "batch_std",
+            "loss.aggregation": "token_mean",
+            "loss.kl_coef": 0.0,
+            "loss.surrogate": "cispo",
+            "loss.weight_max": 5.0,
+        },
+    ),
+    "sapo": Recipe(
+        "SAPO, arXiv:2511.20347",
+        {
+            "advantage.normalization": "std",
+            "loss.aggregation": "sequence_mean",
+            "loss.kl_coef": 0.0,
+            "loss.surrogate": "sapo",
+            "loss.tau_pos": 1.0,
+            "loss.tau_neg": 1.05,
+        },
+    ),
+    "gmpo": Recipe(
+        "GMPO, arXiv:2507.20673",
+        {
+            "advantage.normalization": "std",
+            "loss.aggregation": "sequence_mean",
+            "loss.kl_coef": 0.0,
+            "loss.surrogate": "gmpo",
+            "loss.clip_low": 0.4,
+            "loss.clip_high": 0.4,
+        },
+    ),
+    "prime_rl": Recipe(
+        "The default loss of prime-rl, commit 559b447",
+        {
+            "advantage.normalization": "none",
+            "loss.aggregation": "token_mean",
+            "loss.kl_coef": 0.0,
+            "loss.surrogate": "dppo",
+            "loss.drift_coef": 1e-3,
+            "loss.drop_zero_advantage": True,
+        },
+    ),
+    "rft": Recipe(
+        "Online rejection fine-tuning, in DeepSeekMath, arXiv:2402.03300",
+        {
+            "advantage.normalization": "none",
+            "advantage.baseline": "none",
+            "loss.aggregation": "sequence_mean",
+            "loss.kl_coef": 0.0,
+            "loss.surrogate": "reinforce",
+            "shaping.reward_min": 0.0,  # a failure is left out, never pushed down
+        },
+    ),
+}

@@ -1,0 +1,347 @@
+"""From a step's scores to its advantages: the objective's functions, applied to flat rollouts.
+
+Arrays are NumPy, with a row for each of R rollouts; `group` `[R]` holds sorted ids from 0, and
+groups may be uneven. Both functions are deterministic, so that an audit can replay them.
+"""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from grpo_jax import objective
+from grpo_jax.errors import UsageError
+from grpo_jax.objective.settings import Settings, setting
+
+ESTIMATORS = (
+    "group",
+    "length_weighted",
+    "token_whitened",
+    "gdpo",
+    "pass_at_k",
+    "best_of_group",
+    "discounted_return",
+)
+_LENGTH_WEIGHTS = ("length_output", "length_input", "length_turns")
+_PENALTIES = (*_LENGTH_WEIGHTS, "overlong_factor", "kl_coef")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class AdvantageConfig(Settings):
+    """How rewards become advantages. `normalization` and `baseline` apply to each estimator."""
+
+    estimator: str = setting("group", "The kind of advantage.", choices=ESTIMATORS)
+    normalization: str = setting(
+        "std", "What the advantage is divided by.", choices=objective.NORMALIZATIONS
+    )
+    baseline: str = setting(
+        "mean", "What is subtracted from the reward.", choices=objective.BASELINES
+    )
+    ddof: int = setting(0, "0 for the population std, 1 for the sample std.", choices=(0, 1))
+    eps: float = setting(1e-6, "Added to the divisor.", at_least=0)
+    min_std: float = setting(0.0, "Floor under the std, for near-uniform groups.", at_least=0)
+    k: int = setting(2, "Attempts allowed (pass_at_k).", at_least=1)
+    gamma: float = setting(1.0, "Discount per token (discounted_return).", at_least=0, at_most=1)
+    whiten_over: str = setting(
+        "sequences", "What the last standardisation counts (gdpo).", choices=("sequences", "tokens")
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        owners = {"k": "pass_at_k", "gamma": "discounted_return", "whiten_over": "gdpo"}
+        for name, owner in owners.items():
+            if self.estimator != owner:
+                _refuse_ignored(self, name, f"unless estimator is {owner}")
+        if self.normalization not in ("std", "batch_std"):
+            _refuse_ignored(self, "min_std", "unless normalization is std or batch_std")
+        if self.estimator in ("length_weighted", "best_of_group"):
+            _refuse_ignored(self, "baseline", f"on {self.estimator}, which has its own")
+        if self.estimator == "pass_at_k" and self.normalization != "none":
+            raise ValueError(
+                "normalization: must be none for the pass_at_k estimator, "
+                "whose weights a divisor would cancel"
+            )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ShapingConfig(Settings):
+    """Changes to the weighted sum of reward components, applied in this order."""
+
+    reward_min: float | None = setting(None, "Floor on the summed reward, before penalties.")
+    reward_max: float | None = setting(None, "Cap on the summed reward, before penalties.")
+    length_output: float = setting(
+        0.0, "Length penalty weight of output tokens.", at_least=0, zero_is_off=True
+    )
+    length_input: float = setting(
+        0.0, "Length penalty weight of input tokens.", at_least=0, zero_is_off=True
+    )
+    length_turns: float = setting(
+        0.0, "Length penalty weight of turns.", at_least=0, zero_is_off=True
+    )
+    overlong_factor: float = setting(
+        0.0, "Penalty for reaching the length limit.", at_least=0, zero_is_off=True
+    )
+    overlong_buffer: float = setting(
+        0.2, "Share of the length limit over which that penalty ramps up.", above=0, at_most=1
+    )
+    kl_coef: float = setting(
+        0.0, "Weight of the KL to the reference, in the reward.", at_least=0, zero_is_off=True
+    )
+    kl_estimator: str = setting("k1", "How that KL is estimated.", choices=("k1", "k2", "k3"))
+    mask_truncated: bool = setting(
+        False, "Whether rollouts cut off at the length limit are left out of the loss."
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check_order("reward_min", "reward_max")
+        if not self.is_on("overlong_factor"):
+            _refuse_ignored(self, "overlong_buffer", "while overlong_factor is 0")
+        if not self.is_on("kl_coef"):
+            _refuse_ignored(self, "kl_estimator", "while kl_coef is 0")
+
+
+def check_credit(
+    advantage: AdvantageConfig, shaping: ShapingConfig, *, group_size: int | None = None
+) -> None:
+    """Refuses settings that are valid apart but not together. Call it before compiling."""
+    conflicts = {
+        "gdpo": ((*_PENALTIES, "reward_min", "reward_max"), "reads the unshaped components"),
+        "pass_at_k": (_PENALTIES, "needs rewards of 0 or 1"),
+    }
+    names, reason = conflicts.get(advantage.estimator, ((), ""))
+    for name in filter(shaping.is_on, names):
+        raise UsageError(
+            f"shaping.{name}: cannot be used with advantage.estimator={advantage.estimator}, "
+            f"which {reason}"
+        )
+    if advantage.estimator == "pass_at_k" and group_size is not None and advantage.k > group_size:
+        raise UsageError(
+            f"advantage.k: expected at most the group size, {group_size}; got {advantage.k}"
+        )
+
+
+def shape_rewards(
+    shaping: ShapingConfig,
+    *,
+    components: np.ndarray,
+    weights: np.ndarray,
+    group: np.ndarray,
+    output_tokens: np.ndarray,
+    input_tokens: np.ndarray,
+    turns: np.ndarray,
+    max_new_tokens: int,
+) -> np.ndarray:
+    """Returns float32 rewards `[R]`, NaN where no component is scored.
+
+    A group's result does not depend on the other groups. KL in the reward is left to
+    `assign_credit`, since it needs log-probabilities.
+
+    Args:
+      shaping: What to apply.
+      components: `[R, K]` raw scores; NaN means unscored.
+      weights: `[K]` or `[R, K]`.
+      group: `[R]`.
+      output_tokens: `[R]`, like `input_tokens` and `turns`.
+      max_new_tokens: The limit at which the overlong penalty is complete.
+    """
+    grid = _Grid(group)
+    counts = {"output_tokens": output_tokens, "input_tokens": input_tokens, "turns": turns}
+    with jax.default_device(_host_device()):
+        rewards = _shape(
+            shaping,
+            *grid.spread_components(components, weights),
+            {name: grid.spread(name, values) for name, values in counts.items()},
+            float(max_new_tokens),
+        )
+    return grid.gather(rewards)
+
+
+def assign_credit(
+    advantage: AdvantageConfig,
+    shaping: ShapingConfig,
+    *,
+    reward: np.ndarray,
+    components: np.ndarray,
+    weights: np.ndarray,
+    group: np.ndarray,
+    mask: np.ndarray,
+    truncated: np.ndarray,
+    old_logp: np.ndarray | None = None,
+    ref_logp: np.ndarray | None = None,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Returns float32 advantages and the boolean mask `[R, T]` to train on.
+
+    Advantages are `[R]`, or `[R, T]` from `discounted_return` with a discount or KL in the
+    reward. That estimator charges KL token by token; the others subtract a rollout's total from
+    its reward. `reward` comes from `shape_rewards`, and `old_logp` and `ref_logp` `[R, T]` are
+    needed when `shaping.kl_coef` is not 0.
+
+    Raises:
+      UsageError: The rewards do not suit the estimator, or `check_credit` objects.
+    """
+    check_credit(advantage, shaping)
+    _check_rewards(advantage, shaping, reward, components, weights)
+    grid, mask = _Grid(group), np.asarray(mask, bool)
+    trained = mask & ~np.asarray(truncated, bool)[:, None] if shaping.mask_truncated else mask
+    charges_kl = shaping.is_on("kl_coef")
+    by_token = advantage.estimator == "discounted_return" and (charges_kl or advantage.gamma != 1)
+    inputs: dict[str, Any] = {
+        "rewards": grid.spread("reward", reward, np.nan),
+        "lengths": grid.spread("mask", trained.sum(-1)),
+    }
+    if advantage.estimator == "gdpo":
+        inputs["components"], inputs["weights"] = grid.spread_components(components, weights)
+    if by_token:
+        inputs["trained"] = grid.spread_tokens("mask", trained, mask.shape)
+    if charges_kl:
+        for name, values in (("old_logp", old_logp), ("ref_logp", ref_logp), ("mask", mask)):
+            inputs[name] = grid.spread_tokens(name, values, mask.shape)
+    with jax.default_device(_host_device()):
+        advantages = grid.gather(_advantages(advantage, shaping, inputs))
+    return (advantages[:, : mask.shape[1]] if by_token else advantages), trained
+
+
+@jax.jit
+def _shape(
+    shaping: ShapingConfig,
+    components: jax.Array,
+    weights: jax.Array,
+    counts: dict[str, jax.Array],
+    limit: jax.Array,
+) -> jax.Array:
+    rewards = objective.combine_rewards(components, weights)
+    rewards = objective.clip_rewards(rewards, shaping.reward_min, shaping.reward_max)
+    if any(map(shaping.is_on, _LENGTH_WEIGHTS)):
+        rewards += objective.length_penalty(
+            rewards,
+            **counts,
+            output_weight=shaping.length_output,
+            input_weight=shaping.length_input,
+            turn_weight=shaping.length_turns,
+        )
+    if shaping.is_on("overlong_factor"):
+        buffer = shaping.overlong_buffer * limit
+        rewards += objective.overlong_penalty(
+            counts["output_tokens"], limit, buffer, factor=shaping.overlong_factor
+        )
+    return rewards
+
+
+@jax.jit
+def _advantages(
+    config: AdvantageConfig, shaping: ShapingConfig, inputs: dict[str, jax.Array]
+) -> jax.Array:
+    rewards, lengths = inputs["rewards"], inputs["lengths"]
+    divisor: dict[str, Any] = {
+        name: getattr(config, name) for name in ("normalization", "ddof", "eps", "min_std")
+    }
+    options = divisor | {"baseline": config.baseline}
+    penalty = jnp.zeros((*rewards.shape, 1), rewards.dtype)
+    if shaping.is_on("kl_coef"):
+        logps = inputs["old_logp"], inputs["ref_logp"], inputs["mask"]
+        penalty = -shaping.kl_coef * objective.kl_estimate(*logps, estimator=shaping.kl_estimator)
+    if "trained" in inputs:
+        mask = (inputs["trained"] != 0) & ~jnp.isnan(rewards)[..., None]
+        final = objective.terminal_rewards(objective.group_advantages(rewards, **options), mask)
+        returns = objective.discounted_returns(final + penalty, mask, gamma=config.gamma)
+        return objective.whiten_tokens(returns, mask)
+    rewards += penalty.sum(-1)
+    match config.estimator:
+        case "length_weighted":
+            return objective.length_weighted_advantages(rewards, lengths, **divisor)
+        case "token_whitened" | "discounted_return":  # undiscounted, a return is the reward
+            return objective.token_whitened_advantages(rewards, lengths, **options)
+        case "gdpo":
+            options["lengths"] = lengths if config.whiten_over == "tokens" else None
+            return objective.gdpo_advantages(inputs["components"], inputs["weights"], **options)
+        case "pass_at_k":
+            return objective.pass_at_k_advantages(rewards, config.k, baseline=config.baseline)
+        case "best_of_group":
+            return objective.best_of_group_advantages(rewards, **divisor)
+        case _:
+            return objective.group_advantages(rewards, **options)
+
+
+def _check_rewards(
+    advantage: AdvantageConfig,
+    shaping: ShapingConfig,
+    reward: np.ndarray,
+    components: np.ndarray,
+    weights: np.ndarray,
+) -> None:
+    if advantage.estimator == "pass_at_k":
+        graded = np.setdiff1d(reward[~np.isnan(reward)], (0, 1))
+        if graded.size:
+            raise UsageError(
+                f"advantage.estimator=pass_at_k needs rewards of 0 or 1, got {graded[0]:g}"
+            )
+    if advantage.normalization == "mean" and (shaping.reward_min is None or shaping.reward_min < 0):
+        raw = components if advantage.estimator == "gdpo" else np.nansum(components * weights, -1)
+        if np.any(raw < 0):
+            raise UsageError(
+                "advantage.normalization=mean divides by the mean reward, so rewards must not be "
+                f"negative; got {np.nanmin(raw):g}. Shift them, or set shaping.reward_min=0"
+            )
+
+
+def _refuse_ignored(config: Any, name: str, when: str) -> None:
+    if getattr(config, name) != config.__dataclass_fields__[name].default:
+        raise ValueError(f"{name}: has no effect {when}")
+
+
+@functools.cache
+def _host_device() -> Any:
+    """Returns a CPU device if JAX has one, so that this work never queues behind an update."""
+    try:
+        return jax.local_devices(backend="cpu")[0]
+    except RuntimeError:
+        return None
+
+
+def _bucket(size: int) -> int:
+    """Rounds up to a power of two, so that varying sizes share a few compilations."""
+    return max(8, 1 << (int(size) - 1).bit_length())
+
+
+class _Grid:
+    """Moves arrays between flat rollouts `[R, ...]` and padded groups `[B, G, ...]`."""
+
+    def __init__(self, group: np.ndarray) -> None:
+        group = np.asarray(group, np.int64)
+        if group.ndim != 1 or np.any(np.diff(group, prepend=0) < 0):
+            raise ValueError("group: expected one sorted, non-negative id per rollout")
+        place = np.arange(group.size) - np.searchsorted(group, group)
+        self._index = group, place
+        self._shape = _bucket(group.max(initial=0) + 1), _bucket(place.max(initial=0) + 1)
+
+    def spread(self, name: str, values: np.ndarray, fill: float = 0.0) -> np.ndarray:
+        values, rollouts = np.asarray(values), len(self._index[0])
+        if values.shape[:1] != (rollouts,):
+            raise ValueError(f"{name}: expected {rollouts} rows, got shape {values.shape}")
+        dense = np.full(self._shape + values.shape[1:], fill, np.float32)
+        dense[self._index] = values
+        return dense
+
+    def spread_components(
+        self, components: np.ndarray, weights: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        weights = np.asarray(weights, np.float32)
+        return (
+            self.spread("components", components, np.nan),
+            weights if weights.ndim == 1 else self.spread("weights", weights),
+        )
+
+    def spread_tokens(
+        self, name: str, values: np.ndarray | None, shape: tuple[int, ...]
+    ) -> np.ndarray:
+        if values is None or values.shape != shape:
+            got = None if values is None else values.shape
+            raise ValueError(f"{name}: expected the mask's shape {shape}, got {got}")
+        return self.spread(name, np.pad(values, ((0, 0), (0, _bucket(shape[1]) - shape[1]))))
+
+    def gather(self, dense: jax.Array) -> np.ndarray:
+        return np.asarray(dense, np.float32)[self._index]
