@@ -8,11 +8,12 @@ from typing import Any
 
 from grpo_jax.errors import UsageError
 from grpo_jax.tasks import maze
+from grpo_jax.tasks.answers import has_one_marked_answer
 from grpo_jax.tasks.example import Example, digest
 from grpo_jax.tasks.scoring import Outcome, Reward, Rollouts
 from grpo_jax.tasks.source import Check
 from grpo_jax.tasks.user_rewards import UserReward
-from grpo_jax.tasks.verifier import check_math_answer, has_one_marked_answer
+from grpo_jax.tasks.verifier import check_math_answer
 from grpo_jax.user_code import function_name, load_function, source_fingerprint
 
 RewardSpec = str | Callable[..., Any]
@@ -51,7 +52,7 @@ BUILT_IN: Mapping[str, Check] = {
 NEED_ANSWERS = (math, exact)
 # The modules that decide a built-in reward, where its own source does not.
 _DEPENDS_ON = {
-    "math": ("verifier", "answers", "numerals", "symbolic"),
+    "math": ("verifier", "answers", "numerals", "symbolic_server"),
     "format": ("answers",),
     "maze": ("maze",),
 }
