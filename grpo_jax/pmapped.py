@@ -27,8 +27,8 @@ def group_advantages(
     normalization: str = "std",
     baseline: str = "mean",
     ddof: int = 0,
-    eps: ArrayLike = 1e-6,
-    min_std: ArrayLike = 0.0,
+    eps: float = 1e-6,
+    min_std: float = 0.0,
 ) -> jax.Array:
     """Returns `objective.group_advantages` of rewards `[D, ..., G]`."""
     arrays = _per_device(rewards=rewards)

@@ -51,6 +51,7 @@ from grpo_jax.objective.surrogates import (
     gmpo_surrogate,
     reinforce_surrogate,
     sapo_surrogate,
+    token_advantages,
 )
 from grpo_jax.objective.whitening import gdpo_advantages, token_whitened_advantages, whiten_tokens
 
@@ -96,6 +97,7 @@ __all__ = [
     "sapo_surrogate",
     "terminal_rewards",
     "theory",
+    "token_advantages",
     "token_losses",
     "token_weights",
     "token_whitened_advantages",

@@ -1,5 +1,6 @@
 """Argument checks and masked statistics shared by the objective's functions."""
 
+import functools
 from collections.abc import Callable, Collection, Hashable
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 AxisName = Hashable | None
+Scalar = float | jax.Array
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 MAX_EXPONENT = 20.0
@@ -16,7 +18,7 @@ MAX_EXPONENT = 20.0
 
 def jitted(*static: str) -> Callable[[_F], _F]:
     """Returns `jax.jit` with these static arguments, keeping the signature for type checkers."""
-    return lambda function: cast(_F, jax.jit(function, static_argnames=static))
+    return cast(Any, functools.partial(jax.jit, static_argnames=static))
 
 
 def check_choice(name: str, value: object, choices: Collection[object]) -> None:
@@ -109,7 +111,7 @@ def divide(numerator: jax.Array, divisor: jax.Array, valid: jax.Array) -> jax.Ar
 class Moments(NamedTuple):
     """Weighted statistics. All but `centred` keep the reduced axes with size one."""
 
-    count: jax.Array
+    size: jax.Array
     centred: jax.Array
     std: jax.Array
     varies: jax.Array

@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 
 from grpo_jax.objective._arrays import (
     AxisName,
+    Scalar,
     as_float,
     check_choice,
     check_scalars,
@@ -28,8 +29,8 @@ def group_advantages(
     normalization: str = "std",
     baseline: str = "mean",
     ddof: int = 0,
-    eps: ArrayLike = 1e-6,
-    min_std: ArrayLike = 0.0,
+    eps: Scalar = 1e-6,
+    min_std: Scalar = 0.0,
     axis_name: AxisName = None,
 ) -> jax.Array:
     """Returns A = (r − baseline) / divisor for each rollout.
@@ -63,7 +64,7 @@ def group_advantages(
     if baseline == "none":
         gains = jnp.where(scored, rewards, 0.0)
     elif baseline == "leave_one_out":
-        gains = group.centred * group.count / jnp.maximum(group.count - 1, 1)
+        gains = group.centred * group.size / jnp.maximum(group.size - 1, 1)
     else:
         gains = group.centred
     return _normalize(gains, rewards, normalization, ddof, eps, min_std, axis_name)
@@ -76,8 +77,8 @@ def length_weighted_advantages(
     *,
     normalization: str = "none",
     ddof: int = 0,
-    eps: ArrayLike = 1e-6,
-    min_std: ArrayLike = 0.0,
+    eps: Scalar = 1e-6,
+    min_std: Scalar = 0.0,
     axis_name: AxisName = None,
 ) -> jax.Array:
     """Returns A = r − Σ nⱼrⱼ / Σ nⱼ, where nⱼ counts trained tokens (OPO, arXiv:2505.23585).
@@ -100,8 +101,8 @@ def best_of_group_advantages(
     *,
     normalization: str = "none",
     ddof: int = 0,
-    eps: ArrayLike = 1e-6,
-    min_std: ArrayLike = 0.0,
+    eps: Scalar = 1e-6,
+    min_std: Scalar = 0.0,
     axis_name: AxisName = None,
 ) -> jax.Array:
     """Gives the best rollout its lead over the runner-up, and the others 0 (arXiv:2503.19595).
@@ -119,7 +120,7 @@ def best_of_group_advantages(
 
 @jitted("baseline")
 def pass_at_k_advantages(
-    rewards: ArrayLike, k: ArrayLike, *, baseline: str = "leave_one_out"
+    rewards: ArrayLike, k: Scalar, *, baseline: str = "leave_one_out"
 ) -> jax.Array:
     """Returns advantages that climb pass@k, as in the code of MaxRL (arXiv:2602.02710).
 
@@ -159,7 +160,7 @@ def flat_groups(rewards: ArrayLike) -> jax.Array:
     """
     rewards = as_float("rewards", rewards, ndim=1)
     group = moments(rewards, ~jnp.isnan(rewards), axis=-1)
-    return ((group.count > 1) & ~group.varies)[..., 0]
+    return ((group.size > 1) & ~group.varies)[..., 0]
 
 
 def _normalize(
@@ -167,8 +168,8 @@ def _normalize(
     rewards: jax.Array,
     normalization: str,
     ddof: int,
-    eps: ArrayLike,
-    min_std: ArrayLike,
+    eps: Scalar,
+    min_std: Scalar,
     axis_name: AxisName,
 ) -> jax.Array:
     """Divides `gains` by the chosen statistic of `rewards`."""

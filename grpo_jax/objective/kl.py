@@ -6,6 +6,7 @@ from jax.typing import ArrayLike
 
 from grpo_jax.objective._arrays import (
     MAX_EXPONENT,
+    Scalar,
     as_float,
     check_choice,
     check_scalars,
@@ -24,7 +25,7 @@ def kl_estimate(
     mask: ArrayLike | None = None,
     *,
     estimator: str = "k3",
-    cap: ArrayLike | None = None,
+    cap: Scalar | None = None,
 ) -> jax.Array:
     """Estimates KL(π‖π_ref) at tokens sampled from π. With x = logp − ref_logp:
 

@@ -7,6 +7,7 @@ from jax.typing import ArrayLike
 from grpo_jax.objective import surrogates
 from grpo_jax.objective._arrays import (
     AxisName,
+    Scalar,
     as_float,
     as_mask,
     check_scalars,
@@ -144,7 +145,7 @@ def value_losses(
     returns: ArrayLike,
     mask: ArrayLike,
     *,
-    value_clip: ArrayLike | None = 0.2,
+    value_clip: Scalar | None = 0.2,
 ) -> jax.Array:
     """Returns ½·max((V − R)², (V̂ − R)²), where V̂ is V clipped to old_values ± value_clip.
 

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from grpo_jax.objective._arrays import (
+    Scalar,
     capped_exp,
     check_choice,
     check_scalars,
@@ -57,8 +58,8 @@ def sampler_weights(
     mask: ArrayLike,
     *,
     correction: str = "token_truncate",
-    low: ArrayLike | None = None,
-    high: ArrayLike | None = 2.0,
+    low: Scalar | None = None,
+    high: Scalar | None = 2.0,
 ) -> jax.Array:
     """Returns constant weights that correct for a sampler whose numerics are not the trainer's.
 
@@ -82,7 +83,7 @@ def sampler_weights(
     return jnp.where(mask, bounded, 0.0)
 
 
-def outside(values: jax.Array, low: ArrayLike | None, high: ArrayLike | None) -> jax.Array:
+def outside(values: jax.Array, low: Scalar | None, high: Scalar | None) -> jax.Array:
     """Returns where values lie beyond [low, high]. None leaves that side open."""
     return (values < (-jnp.inf if low is None else low)) | (
         values > (jnp.inf if high is None else high)

@@ -4,7 +4,15 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from grpo_jax.objective._arrays import as_float, as_mask, check_scalars, jitted, leading, masked
+from grpo_jax.objective._arrays import (
+    Scalar,
+    as_float,
+    as_mask,
+    check_scalars,
+    jitted,
+    leading,
+    masked,
+)
 from grpo_jax.objective.advantages import group_advantages
 
 
@@ -19,7 +27,7 @@ def terminal_rewards(rewards: ArrayLike, mask: ArrayLike) -> jax.Array:
 
 @jitted()
 def discounted_returns(
-    token_rewards: ArrayLike, mask: ArrayLike, *, gamma: ArrayLike = 1.0
+    token_rewards: ArrayLike, mask: ArrayLike, *, gamma: Scalar = 1.0
 ) -> jax.Array:
     """Returns Rₜ = rₜ + γ·R(t⁺), where t⁺ is the next trained token.
 
@@ -36,8 +44,8 @@ def gae(
     values: ArrayLike,
     mask: ArrayLike,
     *,
-    gamma: ArrayLike = 1.0,
-    lam: ArrayLike = 0.95,
+    gamma: Scalar = 1.0,
+    lam: Scalar = 0.95,
 ) -> tuple[jax.Array, jax.Array]:
     """Returns generalised advantage estimates g and the critic's targets g + V.
 
@@ -61,8 +69,8 @@ def process_advantages(
     mask: ArrayLike,
     *,
     ddof: int = 0,
-    eps: ArrayLike = 1e-6,
-    min_std: ArrayLike = 0.0,
+    eps: Scalar = 1e-6,
+    min_std: Scalar = 0.0,
 ) -> jax.Array:
     """Returns advantages under process supervision (DeepSeekMath, arXiv:2402.03300).
 

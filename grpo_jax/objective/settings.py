@@ -125,4 +125,4 @@ def _validated_number(field: dataclasses.Field[Any], value: Any, otherwise: str)
         if not _BOUNDS[relation](value, bound):
             wanted = f"{relation.replace('_', ' ')} {bound}"
             raise ValueError(f"{field.name}: expected {wanted}{otherwise}, got {value!r}")
-    return math.floor(value) if whole else float(value)
+    return int(float(value)) if whole else float(value)

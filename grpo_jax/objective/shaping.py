@@ -4,7 +4,15 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from grpo_jax.objective._arrays import as_float, as_mask, check_scalars, jitted, leading, masked
+from grpo_jax.objective._arrays import (
+    Scalar,
+    as_float,
+    as_mask,
+    check_scalars,
+    jitted,
+    leading,
+    masked,
+)
 from grpo_jax.objective.kl import kl_estimate
 
 
@@ -32,7 +40,7 @@ def combine_rewards(components: ArrayLike, weights: ArrayLike | None = None) -> 
 
 @jitted()
 def clip_rewards(
-    rewards: ArrayLike, low: ArrayLike | None = None, high: ArrayLike | None = None
+    rewards: ArrayLike, low: Scalar | None = None, high: Scalar | None = None
 ) -> jax.Array:
     """Confines rewards to [low, high]. None leaves that side open."""
     check_scalars(low=low, high=high)
@@ -46,9 +54,9 @@ def length_penalty(
     input_tokens: ArrayLike | None = None,
     turns: ArrayLike | None = None,
     *,
-    output_weight: ArrayLike = 0.25,
-    input_weight: ArrayLike = 0.1,
-    turn_weight: ArrayLike = 0.1,
+    output_weight: Scalar = 0.25,
+    input_weight: Scalar = 0.1,
+    turn_weight: Scalar = 0.1,
 ) -> jax.Array:
     """Returns prime-rl's linear length penalty, to add to the rewards.
 
@@ -78,10 +86,10 @@ def length_penalty(
 @jitted("floor")
 def overlong_penalty(
     lengths: ArrayLike,
-    max_length: ArrayLike,
-    buffer: ArrayLike,
+    max_length: Scalar,
+    buffer: Scalar,
     *,
-    factor: ArrayLike = 1.0,
+    factor: Scalar = 1.0,
     floor: bool = True,
 ) -> jax.Array:
     """Returns −factor·max(0, length − (max_length − buffer)) / buffer, to add to the rewards.
@@ -113,7 +121,7 @@ def kl_in_reward(
     old_logp: ArrayLike,
     ref_logp: ArrayLike,
     mask: ArrayLike,
-    kl_coef: ArrayLike,
+    kl_coef: Scalar,
     *,
     estimator: str = "k1",
 ) -> jax.Array:

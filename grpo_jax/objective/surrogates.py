@@ -11,6 +11,8 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from grpo_jax.objective._arrays import (
+    Scalar,
+    as_mask,
     capped_exp,
     check_scalars,
     jitted,
@@ -33,14 +35,20 @@ class Surrogate(NamedTuple):
 
 
 @jitted()
+def token_advantages(advantages: ArrayLike, mask: ArrayLike) -> jax.Array:
+    """Returns A for each token: constant, 0 where masked. A new surrogate starts from this."""
+    return per_token(advantages, as_mask(mask))
+
+
+@jitted()
 def clipped_surrogate(
     ratio: ArrayLike,
     advantages: ArrayLike,
     mask: ArrayLike,
     *,
-    clip_low: ArrayLike | None = 0.2,
-    clip_high: ArrayLike | None = 0.2,
-    dual_clip: ArrayLike | None = None,
+    clip_low: Scalar | None = 0.2,
+    clip_high: Scalar | None = 0.2,
+    dual_clip: Scalar | None = None,
 ) -> Surrogate:
     """Returns max(−Aρ, −A·clip(ρ, 1 − clip_low, 1 + clip_high)) (PPO, arXiv:1707.06347).
 
@@ -62,8 +70,8 @@ def cispo_surrogate(
     advantages: ArrayLike,
     mask: ArrayLike,
     *,
-    weight_min: ArrayLike | None = None,
-    weight_max: ArrayLike | None = 5.0,
+    weight_min: Scalar | None = None,
+    weight_max: Scalar | None = 5.0,
 ) -> Surrogate:
     """Returns −A·stop_gradient(clip(ρ, weight_min, weight_max))·logp (CISPO).
 
@@ -83,8 +91,8 @@ def sapo_surrogate(
     advantages: ArrayLike,
     mask: ArrayLike,
     *,
-    tau_pos: ArrayLike = 1.0,
-    tau_neg: ArrayLike = 1.05,
+    tau_pos: Scalar = 1.0,
+    tau_neg: Scalar = 1.05,
 ) -> Surrogate:
     """Returns −A·(4/τ)·sigmoid(τ(ρ − 1)), with τ = tau_pos if A > 0, else tau_neg (SAPO).
 
@@ -104,8 +112,8 @@ def gmpo_surrogate(
     advantages: ArrayLike,
     mask: ArrayLike,
     *,
-    clip_low: ArrayLike | None = 0.4,
-    clip_high: ArrayLike | None = 0.4,
+    clip_low: Scalar | None = 0.4,
+    clip_high: Scalar | None = 0.4,
 ) -> Surrogate:
     """Returns −A·exp(the rollout's mean of d′) on each of its tokens (GMPO, arXiv:2507.20673).
 
@@ -137,10 +145,10 @@ def dppo_surrogate(
     advantages: ArrayLike,
     mask: ArrayLike,
     *,
-    shift_low: ArrayLike | None = 0.2,
-    shift_high: ArrayLike | None = 0.2,
+    shift_low: Scalar | None = 0.2,
+    shift_high: Scalar | None = 0.2,
     detached: bool = False,
-    weight_max: ArrayLike | None = 5.0,
+    weight_max: Scalar | None = 5.0,
 ) -> Surrogate:
     """Returns −K·Aρ, where the gate K limits the change in probability, not the ratio (DPPO).
 
@@ -162,7 +170,7 @@ def dppo_surrogate(
     return Surrogate(jnp.where(gated, 0.0, losses), gated)
 
 
-def _or_infinity(bound: ArrayLike | None) -> jax.Array:
+def _or_infinity(bound: Scalar | None) -> jax.Array:
     return jnp.asarray(jnp.inf if bound is None else bound)
 
 

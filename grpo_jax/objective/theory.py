@@ -132,7 +132,7 @@ def smallest_group(p: ArrayLike, informative_share: float) -> int:
 def _probability(name: str, value: ArrayLike) -> Floats:
     array = np.asarray(value, np.float64)
     if not np.all((array >= 0) & (array <= 1)):
-        raise ValueError(f"{name}: expected values from 0 to 1, got {value}")
+        raise ValueError(f"{name}: expected values from 0 to 1, got {array}")
     return array
 
 

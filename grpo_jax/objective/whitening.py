@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from grpo_jax.objective._arrays import AxisName, as_float, divide, jitted, leading, moments
+from grpo_jax.objective._arrays import AxisName, Scalar, as_float, divide, jitted, leading, moments
 from grpo_jax.objective.advantages import group_advantages
 from grpo_jax.objective.shaping import combine_rewards
 
@@ -28,8 +28,8 @@ def token_whitened_advantages(
     normalization: str = "none",
     baseline: str = "mean",
     ddof: int = 0,
-    eps: ArrayLike = 1e-6,
-    min_std: ArrayLike = 0.0,
+    eps: Scalar = 1e-6,
+    min_std: Scalar = 0.0,
     axis_name: AxisName = None,
 ) -> jax.Array:
     """Returns A = W(r − μ), each rollout counted once per token (arXiv:2501.03262).
@@ -51,8 +51,8 @@ def gdpo_advantages(
     normalization: str = "std",
     baseline: str = "mean",
     ddof: int = 0,
-    eps: ArrayLike = 1e-6,
-    min_std: ArrayLike = 0.0,
+    eps: Scalar = 1e-6,
+    min_std: Scalar = 0.0,
     axis_name: AxisName = None,
 ) -> jax.Array:
     """Normalises each reward component within its group, sums, then standardises (GDPO).

@@ -239,7 +239,7 @@ def _advantages(
     divisor: dict[str, Any] = {
         name: getattr(config, name) for name in ("normalization", "ddof", "eps", "min_std")
     }
-    options = divisor | {"baseline": config.baseline}
+    options: dict[str, Any] = divisor | {"baseline": config.baseline}
     penalty = jnp.zeros((*rewards.shape, 1), rewards.dtype)
     if shaping.is_on("kl_coef"):
         logps = inputs["old_logp"], inputs["ref_logp"], inputs["mask"]
