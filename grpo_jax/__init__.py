@@ -9,15 +9,17 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from grpo_jax.errors import UsageError
     from grpo_jax.objective import LossConfig, group_advantages, policy_loss
+    from grpo_jax.training.run import train
 
 __version__ = "0.1.0"
-__all__ = ["LossConfig", "UsageError", "group_advantages", "policy_loss"]
+__all__ = ["LossConfig", "UsageError", "group_advantages", "policy_loss", "train"]
 
 _HOMES = {
     "LossConfig": "objective",
     "UsageError": "errors",
     "group_advantages": "objective",
     "policy_loss": "objective",
+    "train": "training.run",
 }
 _MODULES = ("objective", "pmapped", "presets", "tasks")
 

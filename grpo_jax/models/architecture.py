@@ -1,0 +1,120 @@
+"""A transformer's shape, and its translation from and to a Hugging Face `config.json`."""
+
+import dataclasses
+import math
+from typing import Any
+
+import numpy as np
+
+from grpo_jax.errors import UsageError
+
+_FAMILIES = ("llama", "qwen2", "qwen3")
+_LLAMA3_KEYS = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
+
+
+@dataclasses.dataclass(frozen=True)
+class Architecture:
+    """Everything that distinguishes one supported checkpoint from another."""
+
+    vocab_size: int
+    layers: int
+    width: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    mlp_width: int
+    max_positions: int = 2**20
+    tied: bool = True
+    norm_eps: float = 1e-6
+    rope_theta: float = 10_000.0
+    rope_llama3: tuple[float, ...] | None = None  # values of _LLAMA3_KEYS
+    qkv_bias: bool = False
+    out_bias: bool = False
+    mlp_bias: bool = False
+    qk_norm: bool = False
+
+    def rope_frequencies(self) -> np.ndarray:
+        """Radians per position for each pair of a head's features."""
+        exponents = np.arange(0, self.head_size, 2, dtype=np.float32) / np.float32(self.head_size)
+        frequencies = 1 / np.float32(self.rope_theta) ** exponents
+        if self.rope_llama3 is None:
+            return frequencies
+        # Waves that turn often within the original context stay; slow ones are stretched.
+        factor, low, high, context = self.rope_llama3
+        turns = context * frequencies / (2 * math.pi)
+        kept = np.clip((turns - low) / (high - low), 0, 1)
+        return (frequencies * (kept + (1 - kept) / factor)).astype(np.float32)
+
+
+def from_config(config: dict[str, Any], source: str) -> Architecture:
+    """Reads a `config.json` of any Transformers release. What is not supported is refused."""
+    family = config.get("model_type")
+    if family not in _FAMILIES:
+        raise UsageError(
+            f"{source}: model_type {family!r} is not supported; use one of {', '.join(_FAMILIES)}"
+        )
+    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    rope_type = rope.get("rope_type", rope.get("type", "default"))
+    partial = rope.get("partial_rotary_factor", config.get("partial_rotary_factor"))
+    classes = config.get("architectures") or []
+    unsupported = {
+        "architectures": not all(name.endswith("ForCausalLM") for name in classes),
+        "hidden_act": config.get("hidden_act", "silu") not in ("silu", "swish"),
+        "quantization_config": config.get("quantization_config") is not None,
+        "use_sliding_window": bool(config.get("use_sliding_window")),
+        "layer_types": bool(set(config.get("layer_types") or []) - {"full_attention"}),
+        "rope_interleaved": bool(config.get("rope_interleaved")),
+        "attention_dropout": bool(config.get("attention_dropout")),
+    }
+    for key, refused in unsupported.items():
+        if refused:
+            raise UsageError(f"{source}: {key}={config[key]!r} is not supported")
+    if rope_type not in ("default", "llama3"):
+        raise UsageError(f"{source}: rope_type {rope_type!r} (rope_scaling) is not supported")
+    if partial not in (None, 1):
+        raise UsageError(f"{source}: partial_rotary_factor={partial!r} is not supported")
+    biased = family != "qwen2" and bool(config.get("attention_bias"))
+    try:
+        heads = config["num_attention_heads"]
+        default_head_size = 128 if family == "qwen3" else config["hidden_size"] // heads
+        return Architecture(
+            vocab_size=config["vocab_size"],
+            layers=config["num_hidden_layers"],
+            width=config["hidden_size"],
+            heads=heads,
+            kv_heads=config.get("num_key_value_heads") or heads,
+            head_size=config.get("head_dim") or default_head_size,
+            mlp_width=config["intermediate_size"],
+            max_positions=config.get(
+                "max_position_embeddings", 2048 if family == "llama" else 32768
+            ),
+            tied=config.get("tie_word_embeddings", False),
+            norm_eps=config.get("rms_norm_eps", 1e-6),
+            rope_theta=float(rope.get("rope_theta", config.get("rope_theta", 10_000.0))),
+            rope_llama3=tuple(rope[k] for k in _LLAMA3_KEYS) if rope_type == "llama3" else None,
+            qkv_bias=biased or family == "qwen2",
+            out_bias=biased,
+            mlp_bias=family == "llama" and bool(config.get("mlp_bias")),
+            qk_norm=family == "qwen3",
+        )
+    except KeyError as error:
+        raise UsageError(f"{source}: the setting {error} is missing") from None
+
+
+def llama_config(architecture: Architecture) -> dict[str, Any]:
+    """The `config.json` of a model that started from random weights."""
+    return {
+        "model_type": "llama",
+        "architectures": ["LlamaForCausalLM"],
+        "vocab_size": architecture.vocab_size,
+        "num_hidden_layers": architecture.layers,
+        "hidden_size": architecture.width,
+        "num_attention_heads": architecture.heads,
+        "num_key_value_heads": architecture.kv_heads,
+        "head_dim": architecture.head_size,
+        "intermediate_size": architecture.mlp_width,
+        "max_position_embeddings": architecture.max_positions,
+        "tie_word_embeddings": architecture.tied,
+        "rms_norm_eps": architecture.norm_eps,
+        "rope_theta": architecture.rope_theta,
+    }

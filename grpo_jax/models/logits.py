@@ -1,0 +1,105 @@
+"""Log-probabilities of chosen tokens, without a whole batch of logits in either direction."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from grpo_jax.models.precision import product
+
+_CHUNK_LOGITS = 2**24  # per row: 64 MB
+
+
+def chunk_size(targets: int, vocab_size: int) -> int:
+    """How many of a row's targets are scored at once."""
+    return min(targets, max(256, 2 ** (_CHUNK_LOGITS // vocab_size).bit_length() // 2))
+
+
+def token_logp(
+    hidden: jax.Array,
+    matrix: jax.Array,
+    targets: jax.Array,
+    count: jax.Array,
+    dtype: str,
+    with_entropy: bool = False,
+) -> tuple[jax.Array, jax.Array]:
+    """Scores the first `count` targets[R, M] under softmax(hidden[R, M, D] @ matrix[V, D].T).
+
+    Returns:
+      Log-probabilities and entropies (zeros unless asked for), each [R, M]. Chunks wholly past
+      `count` are not computed, and stay zero.
+    """
+    rows, width = targets.shape
+    size = chunk_size(width, len(matrix))
+
+    def chunked(x: jax.Array) -> jax.Array:
+        x = jnp.pad(x, [(0, 0), (0, -width % size)] + [(0, 0)] * (x.ndim - 2))
+        return x.reshape(rows, -1, size, *x.shape[2:]).swapaxes(0, 1)
+
+    used = (count + size - 1) // size
+    logp, entropy = _scored(chunked(hidden), matrix, chunked(targets), used, dtype, with_entropy)
+    return (
+        logp.swapaxes(0, 1).reshape(rows, -1)[:, :width],
+        entropy.swapaxes(0, 1).reshape(rows, -1)[:, :width],
+    )
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(4, 5))
+def _scored(
+    hidden: jax.Array,
+    matrix: jax.Array,
+    targets: jax.Array,
+    used: jax.Array,
+    dtype: str,
+    with_entropy: bool,
+) -> tuple[jax.Array, jax.Array]:
+    return _forward(hidden, matrix, targets, used, dtype, with_entropy)[0]
+
+
+def _forward(
+    hidden: jax.Array,
+    matrix: jax.Array,
+    targets: jax.Array,
+    used: jax.Array,
+    dtype: str,
+    with_entropy: bool,
+) -> tuple[tuple[jax.Array, jax.Array], tuple[Any, ...]]:
+    def step(i: jax.Array, results: jax.Array) -> jax.Array:
+        logits = product("rmd,vd->rmv", hidden[i], matrix, dtype)
+        log_mass = jax.nn.logsumexp(logits, axis=-1)
+        chosen = jnp.take_along_axis(logits, targets[i][..., None], axis=-1)[..., 0]
+        entropy = jnp.zeros_like(log_mass)
+        if with_entropy:
+            logp = logits - log_mass[..., None]
+            entropy = -jnp.sum(jnp.exp(logp) * logp, axis=-1)
+        return results.at[:, i].set(jnp.stack([chosen - log_mass, entropy, log_mass]))
+
+    logp, entropy, log_mass = jax.lax.fori_loop(0, used, step, jnp.zeros((3, *targets.shape)))
+    return (logp, entropy), (hidden, matrix, targets, used, entropy, log_mass)
+
+
+def _backward(
+    dtype: str, with_entropy: bool, saved: tuple[Any, ...], cotangents: tuple[jax.Array, jax.Array]
+) -> tuple[jax.Array, jax.Array | None, None, None]:
+    hidden, matrix, targets, used, entropy, log_mass = saved
+    d_logp, d_entropy = cotangents
+
+    def step(i: jax.Array, sums: tuple[jax.Array, Any]) -> tuple[jax.Array, Any]:
+        d_hidden, d_matrix = sums
+        logp = product("rmd,vd->rmv", hidden[i], matrix, dtype) - log_mass[i][..., None]
+        p = jnp.exp(logp)
+        chosen = targets[i][..., None] == jnp.arange(len(matrix))
+        d_logits = d_logp[i][..., None] * (chosen - p)
+        if with_entropy:
+            d_logits -= d_entropy[i][..., None] * p * (logp + entropy[i][..., None])
+        if d_matrix is not None:
+            d_matrix += product("rmv,rmd->vd", d_logits, hidden[i], dtype)
+        return d_hidden.at[i].set(product("rmv,vd->rmd", d_logits, matrix, dtype)), d_matrix
+
+    zeros = jnp.zeros_like(hidden), None if matrix.dtype == jnp.uint16 else jnp.zeros_like(matrix)
+    d_hidden, d_matrix = jax.lax.fori_loop(0, used, step, zeros)
+    return d_hidden, d_matrix, None, None
+
+
+_scored.defvjp(_forward, _backward)

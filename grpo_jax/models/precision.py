@@ -1,0 +1,83 @@
+"""Matrix products in the compute type over float32 weights and activations.
+
+A bfloat16 array that is kept (frozen weights, the KV cache, residuals) is stored as its uint16
+bits. XLA's CPU backend widens a whole bfloat16 array in order to slice it, which makes a scan
+over layers six times slower; integers are sliced as they are. Elsewhere the cast is free.
+"""
+
+import functools
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+
+_NARROWEST = 128  # on a CPU, the casts around smaller products cost more than they save
+
+
+def resolve_dtype(name: str, width: int) -> str:
+    """Turns `auto` into bfloat16 where the hardware runs a model of this width faster in it."""
+    if name != "auto":
+        return name
+    device = jax.local_devices()[0]
+    if device.platform == "gpu":
+        fast = float(getattr(device, "compute_capability", 0)) >= 8
+    elif device.platform == "cpu":
+        cpuinfo = Path("/proc/cpuinfo")
+        flags = cpuinfo.read_text().split() if cpuinfo.exists() else []
+        fast = width >= _NARROWEST and ("avx512_bf16" in flags or "amx_bf16" in flags)
+    else:
+        fast = True
+    return "bfloat16" if fast else "float32"
+
+
+def stored(x: jax.Array, dtype: str) -> jax.Array:
+    """Rounds to the compute type, in the form in which it is kept."""
+    if dtype == "float32" or x.dtype == jnp.uint16:
+        return x
+    return jax.lax.bitcast_convert_type(x.astype(jnp.bfloat16), jnp.uint16)
+
+
+def operand(x: jax.Array, dtype: str) -> jax.Array:
+    """Returns a float array, or one made by `stored`, in the compute type."""
+    if x.dtype == jnp.uint16:
+        x = jax.lax.bitcast_convert_type(x, jnp.bfloat16)
+    return x.astype(dtype)
+
+
+def product(subscripts: str, a: jax.Array, b: jax.Array, dtype: str) -> jax.Array:
+    """An einsum with operands in the compute type and a float32 result."""
+    return jnp.einsum(
+        subscripts,
+        operand(a, dtype),
+        operand(b, dtype),
+        preferred_element_type=jnp.float32,
+        # Accelerators otherwise round float32 operands to fewer bits.
+        precision="highest" if dtype == "float32" else None,
+    )
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
+def linear(x: jax.Array, weight: jax.Array, dtype: str) -> jax.Array:
+    """Returns x[N, in] times weight[out, in] transposed, with float32 gradients.
+
+    Differentiating through the casts would round each weight gradient to bfloat16, and leave
+    the backward products in float32.
+    """
+    return product("ni,oi->no", x, weight, dtype)
+
+
+def _forward(
+    x: jax.Array, weight: jax.Array, dtype: str
+) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+    return product("ni,oi->no", x, weight, dtype), (stored(x, dtype), weight)
+
+
+def _backward(
+    dtype: str, saved: tuple[jax.Array, jax.Array], dy: jax.Array
+) -> tuple[jax.Array, jax.Array | None]:
+    x, weight = saved
+    dx = product("no,oi->ni", dy, weight, dtype)
+    return dx, None if weight.dtype == jnp.uint16 else product("no,ni->oi", dy, x, dtype)
+
+
+linear.defvjp(_forward, _backward)

@@ -1,0 +1,142 @@
+"""Where a model comes from: a Hugging Face id, a folder, or random weights. Loads no weights."""
+
+import dataclasses
+import hashlib
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from grpo_jax.errors import UsageError
+from grpo_jax.models.architecture import Architecture, from_config
+from grpo_jax.models.tokenizer import HuggingFaceTokenizer, Tokenizer, WordTokenizer
+from grpo_jax.settings import check, setting
+
+_SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
+_WEIGHT_FILES = ["model.safetensors", "model-*.safetensors"]
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelConfig:
+    name: str = setting("", "Hugging Face id or folder; empty starts from random weights.")
+    compute_dtype: str = setting(
+        "auto",
+        "Type of matrix products' operands; `auto` is bfloat16 where that is faster.",
+        choices=("auto", "float32", "bfloat16"),
+    )
+    lora_rank: int = setting(0, "Rank of LoRA adapters; 0 trains all weights.", least=0)
+    lora_alpha: float | None = setting(
+        None, "Adapters are scaled by alpha / rank; unset means alpha = rank.", least=0
+    )
+    layers: int = setting(2, "Layers of a random model.", least=1)
+    width: int = setting(64, "Width of a random model.", least=2)
+    heads: int = setting(4, "Attention heads of a random model.", least=1)
+    kv_heads: int | None = setting(None, "Its key heads; unset means `heads`.", least=1)
+    mlp_width: int | None = setting(None, "Its MLP width; unset means 4 × `width`.", least=1)
+
+    def __post_init__(self) -> None:
+        check(self)
+        if self.width % (2 * self.heads):
+            raise UsageError(f"width must be a multiple of twice the {self.heads} heads")
+        if self.heads % (self.kv_heads or self.heads):
+            raise UsageError(f"kv_heads must divide the {self.heads} heads")
+
+    @property
+    def lora_scale(self) -> float:
+        return self.lora_alpha / self.lora_rank if self.lora_rank and self.lora_alpha else 1.0
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelSource:
+    """A model's shape and tokenizer, and the folder of its weights if it has any."""
+
+    architecture: Architecture
+    tokenizer: Tokenizer
+    folder: Path | None
+
+    def weight_files(self) -> list[Path]:
+        assert self.folder is not None
+        index = self.folder / "model.safetensors.index.json"
+        names = ["model.safetensors"]
+        if index.exists() and not (self.folder / names[0]).exists():
+            names = sorted(set(read_json(index).get("weight_map", {}).values()))
+        for name in names:
+            if not (self.folder / name).is_file():
+                raise UsageError(
+                    f"{self.folder / name} is missing; only safetensors weights are read"
+                )
+        return [self.folder / name for name in names]
+
+    def fingerprint(self) -> str:
+        """A hash of the shape, the tokenizer and 64 samples of each weight file."""
+        digest = hashlib.sha256(repr(self.architecture).encode())
+        digest.update(self.tokenizer.fingerprint().encode())
+        for path in self.weight_files() if self.folder else []:
+            size = path.stat().st_size
+            with path.open("rb") as file:
+                for sample in range(64):
+                    file.seek(size * sample // 64)
+                    digest.update(file.read(2**16))
+        return digest.hexdigest()[:16]
+
+
+def open_model(
+    config: ModelConfig, vocabulary: Sequence[str] | None, *, weights: bool = True
+) -> ModelSource:
+    """Finds the model, downloading its weights only if asked. `vocabulary` is the task's."""
+    if config.name:
+        folder = _fetch(config.name, _SMALL_FILES)
+        settings = read_json(folder / "config.json")
+        architecture = from_config(settings, f"model.name={config.name}")
+        generation = folder / "generation_config.json"
+        stops = [settings, read_json(generation) if generation.exists() else {}]
+        tokenizer = HuggingFaceTokenizer(folder, [s.get("eos_token_id") for s in stops])
+        if weights:
+            folder = _fetch(config.name, _SMALL_FILES + _WEIGHT_FILES)
+        return ModelSource(architecture, tokenizer, folder)
+    if vocabulary is None:
+        raise UsageError("model.name is empty, and this task needs a pretrained model's tokenizer")
+    words = WordTokenizer(vocabulary)
+    architecture = Architecture(
+        vocab_size=-(-len(words.words) // 8) * 8,
+        layers=config.layers,
+        width=config.width,
+        heads=config.heads,
+        kv_heads=config.kv_heads or config.heads,
+        head_size=config.width // config.heads,
+        mlp_width=config.mlp_width or 4 * config.width,
+    )
+    return ModelSource(architecture, words, None)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise UsageError(f"model.name: cannot read {path}: {error}") from None
+    if not isinstance(value, dict):
+        raise UsageError(f"model.name: {path} does not hold a JSON object")
+    return value
+
+
+def _fetch(name: str, patterns: list[str]) -> Path:
+    folder = Path(name).expanduser()
+    if folder.is_dir():
+        return folder
+    if folder.exists() or name.startswith((".", "~", os.sep)) or name.count("/") > 1:
+        raise UsageError(f"model.name: {name} is not a folder")
+    import huggingface_hub
+
+    huggingface_hub.utils.disable_progress_bars()
+    try:
+        return Path(
+            huggingface_hub.snapshot_download(
+                name, allow_patterns=patterns, ignore_patterns=["*/*"]
+            )
+        )
+    except Exception as error:  # the client raises its own, its HTTP library's and OS errors
+        reason = str(error).strip().splitlines()[0] if str(error).strip() else repr(error)
+        raise UsageError(
+            f"model.name: {name} is not a folder and could not be downloaded: {reason}"
+        ) from None

@@ -1,0 +1,170 @@
+"""The decoder-only transformer: Llama, with Qwen's biases and head norms as settings.
+
+Parameters carry their Hugging Face names and [out, in] layout, stacked over layers. The model
+does not know which tokens see which: the caller passes `attend`, so training on packed trees and
+decoding from a cache run the same definition.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax.sharding import NamedSharding
+
+from grpo_jax.models.architecture import Architecture
+from grpo_jax.models.precision import linear, operand, stored
+
+# {"params": ...}, and with LoRA {"lora": ...} beside it.
+Weights = dict[str, Any]
+# (q[A, N, heads, d], k[A, N, kv_heads, d], v, layer index) -> [A, N, heads, d]
+Attend = Callable[[jax.Array, jax.Array, jax.Array, jax.Array], jax.Array]
+KeysValues = tuple[jax.Array, jax.Array]
+
+_NORMAL = nn.initializers.normal(0.02)
+
+
+class Linear(nn.Module):
+    """An affine map, plus a low-rank adapter where the "lora" collection holds one."""
+
+    features: int
+    use_bias: bool
+    dtype: str
+    lora_scale: float
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        flat = x.reshape(-1, x.shape[-1])
+        y = linear(flat, self.param("weight", _NORMAL, (self.features, x.shape[-1])), self.dtype)
+        if self.has_variable("lora", "down"):
+            low = linear(flat, self.get_variable("lora", "down"), self.dtype)
+            y += linear(self.lora_scale * low, self.get_variable("lora", "up"), self.dtype)
+        if self.use_bias:
+            y += self.param("bias", nn.initializers.zeros, (self.features,))
+        return y.reshape(*x.shape[:-1], self.features)
+
+
+class RMSNorm(nn.Module):
+    eps: float
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        scale = self.param("scale", nn.initializers.ones, x.shape[-1:])
+        return x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + self.eps) * scale
+
+
+def _rotate(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
+    first, second = jnp.split(x, 2, axis=-1)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+
+
+class Block(nn.Module):
+    architecture: Architecture
+    dtype: str
+    lora_scale: float
+    activations: NamedSharding | None
+    attend: Attend
+
+    @nn.compact
+    def __call__(
+        self, x: jax.Array, layer: jax.Array, rope: tuple[jax.Array, jax.Array]
+    ) -> tuple[jax.Array, KeysValues]:
+        a = self.architecture
+
+        def project(name: str, inputs: jax.Array, features: int, use_bias: bool) -> jax.Array:
+            return Linear(features, use_bias, self.dtype, self.lora_scale, name=name)(inputs)
+
+        def heads(name: str, inputs: jax.Array, count: int) -> jax.Array:
+            flat = project(name, inputs, count * a.head_size, a.qkv_bias)
+            return flat.reshape(*inputs.shape[:-1], count, a.head_size)
+
+        if self.activations is not None:
+            x = jax.lax.with_sharding_constraint(x, self.activations)
+        h = RMSNorm(a.norm_eps, name="input_layernorm")(x)
+        q = heads("q_proj", h, a.heads)
+        k = heads("k_proj", h, a.kv_heads)
+        v = heads("v_proj", h, a.kv_heads)
+        if a.qk_norm:
+            q, k = RMSNorm(a.norm_eps, name="q_norm")(q), RMSNorm(a.norm_eps, name="k_norm")(k)
+        q, k = _rotate(q, *rope) * a.head_size**-0.5, _rotate(k, *rope)
+        mixed = self.attend(q, k, v, layer).reshape(*x.shape[:-1], -1)
+        x += project("o_proj", mixed, a.width, a.out_bias)
+
+        h = RMSNorm(a.norm_eps, name="post_attention_layernorm")(x)
+        gate = project("gate_proj", h, a.mlp_width, a.mlp_bias)
+        up = project("up_proj", h, a.mlp_width, a.mlp_bias)
+        x += project("down_proj", _gated(gate, up), a.width, a.mlp_bias)
+        return x, (stored(k, self.dtype), stored(v, self.dtype))
+
+
+@jax.checkpoint  # keeps two arrays for the backward pass instead of five
+def _gated(gate: jax.Array, up: jax.Array) -> jax.Array:
+    return jax.nn.silu(gate) * up
+
+
+class Transformer(nn.Module):
+    """Maps tokens[A, N] to final hidden states[A, N, width], and each layer's keys and values.
+
+    Attributes:
+      architecture: The shape.
+      dtype: Type of the operands of matrix products; everything else is float32.
+      lora_scale: Factor on the adapters' output.
+      remat: Recompute each layer in the backward pass, instead of keeping its activations.
+      activations: Sharding of the residual stream.
+    """
+
+    architecture: Architecture
+    dtype: str = "float32"
+    lora_scale: float = 1.0
+    remat: bool = False
+    activations: NamedSharding | None = None
+
+    @nn.compact
+    def __call__(
+        self, tokens: jax.Array, positions: jax.Array, attend: Attend
+    ) -> tuple[jax.Array, KeysValues]:
+        a = self.architecture
+        table = self.param("embed_tokens", _NORMAL, (a.vocab_size, a.width))
+        if not a.tied:
+            self.param("lm_head", _NORMAL, (a.vocab_size, a.width))
+        x = table[tokens]
+        if x.dtype == jnp.uint16:
+            x = operand(x, self.dtype).astype(jnp.float32)
+        elif self.dtype == "bfloat16":
+            # Round as a frozen copy does, so that it agrees with these weights exactly.
+            x += jax.lax.stop_gradient(jax.lax.reduce_precision(x, 8, 7) - x)
+        angles = positions[..., None, None].astype(jnp.float32) * a.rope_frequencies()
+        stack = nn.scan(
+            nn.remat(Block, prevent_cse=False) if self.remat else Block,
+            variable_axes={"params": 0, "lora": 0},
+            split_rngs={"params": True},
+            in_axes=(0, nn.broadcast),
+            check_constancy_invariants=False,
+        )(a, self.dtype, self.lora_scale, self.activations, attend, name="layers")
+        x, cache = stack(x, jnp.arange(a.layers), (jnp.cos(angles), jnp.sin(angles)))
+        return RMSNorm(a.norm_eps, name="norm")(x), cache
+
+
+def forward(
+    model: Transformer, weights: Weights, tokens: jax.Array, positions: jax.Array, attend: Attend
+) -> tuple[jax.Array, KeysValues]:
+    """`model.apply`, with its result's type."""
+    result: Any = model.apply(weights, tokens, positions, attend)
+    return result
+
+
+def output_matrix(weights: Weights) -> jax.Array:
+    """The [vocabulary, width] matrix that turns hidden states into logits."""
+    params = weights["params"]
+    return params.get("lm_head", params["embed_tokens"])
+
+
+def parameter_shapes(architecture: Architecture) -> dict[str, Any]:
+    """The "params" collection as shapes, without allocating it."""
+    tokens = jnp.zeros((1, 1), jnp.int32)
+
+    def initialize(key: jax.Array) -> Any:
+        return Transformer(architecture).init(key, tokens, tokens, lambda q, k, v, layer: q)
+
+    return jax.eval_shape(initialize, jax.ShapeDtypeStruct((2,), jnp.uint32))["params"]

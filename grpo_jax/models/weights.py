@@ -1,0 +1,157 @@
+"""Creating weights directly in their shards, from a seed or from safetensors files."""
+
+import contextlib
+import functools
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import safetensors
+from flax import traverse_util
+from jax.sharding import Mesh
+
+from grpo_jax.errors import UsageError
+from grpo_jax.models.architecture import Architecture
+from grpo_jax.models.precision import stored
+from grpo_jax.models.sharding import constrained, weight_shardings
+from grpo_jax.models.source import ModelSource
+from grpo_jax.models.transformer import parameter_shapes
+
+Name = tuple[str, ...]
+Index = tuple[slice, ...]
+# (parameter, its whole shape, the part wanted) -> that part, in float32
+Reader = Callable[[Name, tuple[int, ...], Index], np.ndarray]
+
+_MATRICES = ("weight", "embed_tokens", "lm_head")
+shapes_of = functools.cache(parameter_shapes)
+
+
+def tensor_name(name: Name, layer: int | None = None) -> str:
+    """The Hugging Face name of a parameter, or of one layer of a stacked one."""
+    if name[0] != "layers":
+        return "lm_head.weight" if name[0] == "lm_head" else f"model.{name[0]}.weight"
+    _, module, leaf = name
+    if module in ("gate_proj", "up_proj", "down_proj"):
+        module = f"mlp.{module}"
+    elif not module.endswith("layernorm"):
+        module = f"self_attn.{module}"
+    return f"model.layers.{layer}.{module}.{'bias' if leaf == 'bias' else 'weight'}"
+
+
+def adapter_shapes(architecture: Architecture, rank: int) -> dict[str, Any]:
+    """The "lora" collection as shapes: an adapter on every matrix of every layer."""
+    adapters = {}
+    for module, leaves in shapes_of(architecture)["layers"].items():
+        if "weight" in leaves:
+            layers, outputs, inputs = leaves["weight"].shape
+            adapters[module] = {
+                "down": jax.ShapeDtypeStruct((layers, rank, inputs), jnp.float32),
+                "up": jax.ShapeDtypeStruct((layers, outputs, rank), jnp.float32),
+            }
+    return {"layers": adapters}
+
+
+def initial_adapters(architecture: Architecture, rank: int, mesh: Mesh, seed: int) -> Any:
+    """Adapters that change nothing yet."""
+    return _build(adapter_shapes(architecture, rank), mesh, _random_reader(seed), "float32")
+
+
+def initial_params(source: ModelSource, mesh: Mesh, seed: int, dtype: str = "float32") -> Any:
+    """The starting "params". With a narrower `dtype` they are as `frozen` would make them."""
+    shapes = shapes_of(source.architecture)
+    if source.folder is None:
+        return _build(shapes, mesh, _random_reader(seed), dtype)
+    with contextlib.ExitStack() as stack:
+        tensors = _open_tensors(source, stack)
+
+        def read(name: Name, shape: tuple[int, ...], index: Index) -> np.ndarray:
+            if name[0] != "layers":
+                return tensors[tensor_name(name)][index].astype(np.float32)
+            parts = [tensors[tensor_name(name, i)][index[1:]] for i in range(shape[0])[index[0]]]
+            return np.stack(parts).astype(np.float32)
+
+        return _build(shapes, mesh, read, dtype)
+
+
+def check_tensors(source: ModelSource) -> None:
+    """Refuses weight files that are damaged, or that do not hold exactly this architecture."""
+    with contextlib.ExitStack() as stack:
+        _open_tensors(source, stack)
+
+
+@functools.partial(jax.jit, static_argnames=("dtype", "mesh", "decoding"))
+def frozen(weights: Any, dtype: str, mesh: Mesh, decoding: bool = False) -> Any:
+    """A copy in its own buffers, with matrices in the compute type. It gives the same results."""
+
+    def copy(path: tuple[Any, ...], x: jax.Array) -> jax.Array:
+        return jnp.copy(stored(x, dtype) if path[-1].key in _MATRICES else x)
+
+    return constrained(jax.tree.map_with_path(copy, weights), mesh, decoding=decoding)
+
+
+def _build(shapes: Any, mesh: Mesh, read: Reader, dtype: str) -> Any:
+    shardings = traverse_util.flatten_dict(weight_shardings(shapes, mesh))
+
+    def array(name: Name, like: jax.ShapeDtypeStruct) -> jax.Array:
+        def shard(index: Any) -> np.ndarray:
+            part = read(name, like.shape, index)
+            narrow = dtype == "bfloat16" and name[-1] in _MATRICES
+            return part.astype(jnp.bfloat16).view(np.uint16) if narrow else part
+
+        return jax.make_array_from_callback(like.shape, shardings[name], shard)
+
+    return traverse_util.path_aware_map(array, shapes)
+
+
+def _random_reader(seed: int) -> Reader:
+    """Draws on the host, a layer at a time: the same on any mesh, and nothing to compile."""
+
+    def draw(name: Name, shape: tuple[int, ...], layer: int) -> np.ndarray:
+        if name[-1] in ("scale", "bias", "up"):
+            return np.full(shape, name[-1] == "scale", np.float32)
+        rng = np.random.default_rng([seed, zlib.crc32("/".join(name).encode()), layer])
+        if name[-1] == "down":
+            return rng.uniform(-1, 1, shape).astype(np.float32) * shape[-1] ** -0.5
+        return 0.02 * rng.standard_normal(shape, np.float32)
+
+    def read(name: Name, shape: tuple[int, ...], index: Index) -> np.ndarray:
+        if name[0] != "layers":
+            return draw(name, shape, 0)[index]
+        return np.stack([draw(name, shape[1:], i)[index[1:]] for i in range(shape[0])[index[0]]])
+
+    return read
+
+
+def _open_tensors(source: ModelSource, stack: contextlib.ExitStack) -> dict[str, Any]:
+    """Lazy slices of every tensor, by Hugging Face name."""
+    tensors = {}
+    for path in source.weight_files():
+        try:
+            file = stack.enter_context(safetensors.safe_open(path, framework="numpy"))
+        except (OSError, safetensors.SafetensorError) as error:
+            raise UsageError(f"model.name: cannot read {path}: {error}") from None
+        tensors.update({name: file.get_slice(name) for name in file.keys()})  # noqa: SIM118
+    expected = {}
+    for name, like in traverse_util.flatten_dict(shapes_of(source.architecture)).items():
+        if name[0] == "layers":
+            expected |= {tensor_name(name, i): like.shape[1:] for i in range(like.shape[0])}
+        else:
+            expected[tensor_name(name)] = like.shape
+    where = f"model.name: {source.folder}"
+    for key, shape in expected.items():
+        if key not in tensors:
+            raise UsageError(f"{where} lacks the tensor {key}")
+        if (found := tuple(tensors[key].get_shape())) != shape:
+            raise UsageError(f"{where}: {key} has shape {found}, but config.json implies {shape}")
+        if (kind := tensors[key].get_dtype()) not in ("F64", "F32", "F16", "BF16"):
+            raise UsageError(f"{where}: {key} has the unsupported type {kind}")
+    for key in sorted(tensors.keys() - expected.keys()):
+        # Some releases also saved the tied output matrix and the RoPE frequencies.
+        if key != "lm_head.weight" and not key.endswith("rotary_emb.inv_freq"):
+            raise UsageError(
+                f"{where} has the tensor {key}, which config.json does not account for"
+            )
+    return tensors

@@ -1,0 +1,77 @@
+"""Starting configs. Each function returns a new ConfigDict, to use as it is or to change."""
+
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from grpo_jax.config import make_config
+
+__all__ = ["arithmetic", "files", "gsm8k", "quickstart", "quickstart_sweep"]
+
+_SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def quickstart() -> ConfigDict:
+    """A two-layer model learns 4×4 mazes in seconds, after a short supervised start."""
+    return make_config(
+        {
+            "steps": 400,
+            "task.name": "maze",
+            "task.eval_size": 128,
+            "warm_start.steps": 110,
+            "warm_start.learning_rate": 3e-3,
+            "rollout.prompts_per_step": 16,
+            "rollout.max_new_tokens": 15,
+            "optimizer.learning_rate": 1e-4,
+            "eval.every": 100,
+            "eval.samples": 64,
+            "checkpoint.every": 200,
+        }
+    )
+
+
+def quickstart_sweep() -> list[dict[str, Any]]:
+    """Does dividing the advantage by the std, nothing or the mean change what is learned?"""
+    return [
+        {"advantage.normalization": divisor, "seed": seed}
+        for divisor in ("std", "none", "mean")
+        for seed in range(3)
+    ]
+
+
+def arithmetic() -> ConfigDict:
+    """A small pretrained model learns to answer sums with only the number, on a laptop."""
+    return make_config(
+        {
+            "steps": 60,
+            "model.name": _SMALL_MODEL,
+            "task.name": "arithmetic",
+            "task.eval_size": 128,
+            "rollout.max_new_tokens": 16,
+            "optimizer.learning_rate": 1e-5,
+            "eval.every": 30,
+            "eval.samples": 4,
+            "checkpoint.every": 30,
+        }
+    )
+
+
+def gsm8k() -> ConfigDict:
+    """The same model on GSM8K's word problems, at a size that a CPU can run."""
+    return make_config(
+        {
+            "model.name": _SMALL_MODEL,
+            "task.name": "gsm8k",
+            "task.eval_size": 128,
+            "prompt.instruction": "Think step by step, then give the final answer in \\boxed{}.",
+            "rollout.prompts_per_step": 4,
+            "optimizer.learning_rate": 1e-5,
+            "eval.samples": 4,
+            "checkpoint.every": 10,
+        }
+    )
+
+
+def files() -> ConfigDict:
+    """Your own prompts: set `task.train_file`, and usually `task.rewards` and `model.name`."""
+    return make_config({"model.name": _SMALL_MODEL, "task.name": "files", "eval.samples": 4})

@@ -1,0 +1,226 @@
+"""The compiled programs of sampling: prefill a wave, decode it, drop its finished rows.
+
+A wave is B blocks of G rows. The rows of a block continue the same prompt and read one copy of
+its keys and values. Axes: Y layers, K key heads, h query heads for each, P prompt positions,
+T new tokens, d features.
+"""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from grpo_jax.models.attention import HIDDEN, Softmax
+from grpo_jax.models.precision import product
+from grpo_jax.models.transformer import KeysValues, Transformer, Weights, forward, output_matrix
+from grpo_jax.rollout import trees
+from grpo_jax.rollout.choice import choose
+from grpo_jax.rollout.scoring import run_trees, take_rows
+
+
+class Rows(NamedTuple):
+    """Per-row state; every field starts with axes [B, G]."""
+
+    hidden: jax.Array  # [width] from which the next token is predicted
+    uniforms: jax.Array  # [T, 2]
+    length: jax.Array
+    done: jax.Array
+    tokens: jax.Array  # [T]
+    logp: jax.Array  # [T]
+    entropy: jax.Array  # summed over tokens
+
+
+class Wave(NamedTuple):
+    step: jax.Array
+    prompt_length: jax.Array  # [B]
+    prompt_cache: KeysValues  # [Y, B, K, P, d]
+    cache: KeysValues  # [Y, B, G, K, T, d], with T padded to whole chunks
+    rows: Rows
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Rule:
+    """How tokens are chosen, and which end a row. Numbers are traced; `top_p=None` is off."""
+
+    temperature: float
+    top_p: float | None
+    stop_ids: Any  # [n]
+    greedy: bool = dataclasses.field(metadata={"static": True})
+
+
+def _chunk(span: int) -> int:
+    """How many cached positions are read at once. Chunks not yet written are skipped."""
+    return span if span <= 32 else min(max(32, trees.power_of_two(span) // 8), 512)
+
+
+def _placed(wave: Wave, mesh: Mesh) -> Wave:
+    def place(tree: Any, *spec: Any) -> Any:
+        return jax.lax.with_sharding_constraint(tree, NamedSharding(mesh, PartitionSpec(*spec)))
+
+    blocks = ("data", "fsdp")
+    return Wave(
+        place(wave.step),
+        place(wave.prompt_length, blocks),
+        place(wave.prompt_cache, None, blocks, "tensor"),
+        place(wave.cache, None, blocks, None, "tensor"),
+        place(wave.rows, blocks),
+    )
+
+
+@functools.partial(jax.jit, static_argnames=("model", "mesh", "depth"))
+def prefill(
+    model: Transformer, mesh: Mesh, weights: Weights, nodes: Any, node_of: Any, depth: int
+) -> tuple[KeysValues, jax.Array]:
+    """Runs prompts that are packed as nodes[D, 3, L], where node_of[D, B / D, P] finds them.
+
+    `node_of` repeats a prompt's last node to the end. Returns the prompts' cache, and their last
+    hidden states[B, width].
+    """
+    hidden, cache = run_trees(model, weights, nodes, depth)
+
+    def by_prompt(x: jax.Array) -> jax.Array:
+        x = jax.vmap(take_rows, (0, None))(x, node_of)
+        x = x.reshape(len(x), -1, *x.shape[3:]).swapaxes(2, 3)
+        spec = PartitionSpec(None, ("data", "fsdp"), "tensor")
+        return jax.lax.with_sharding_constraint(x, NamedSharding(mesh, spec))
+
+    last = take_rows(hidden, node_of[..., -1]).reshape(-1, hidden.shape[-1])
+    return (by_prompt(cache[0]), by_prompt(cache[1])), last
+
+
+@functools.partial(jax.jit, static_argnames="mesh", donate_argnames="prompt_cache")
+def start(
+    mesh: Mesh, prompt_cache: KeysValues, hidden: jax.Array, length: Any, uniforms: Any, done: Any
+) -> Wave:
+    """A wave with nothing sampled yet. Rows that only pad it start as `done`."""
+    blocks, group, span, _ = uniforms.shape
+    layers, _, kv_heads, _, d = prompt_cache[0].shape
+    shape = (layers, blocks, group, kv_heads, span + -span % _chunk(span), d)
+    empty = jnp.zeros(shape, prompt_cache[0].dtype)
+    rows = Rows(
+        hidden=jnp.broadcast_to(hidden[:, None], (blocks, group, hidden.shape[-1])),
+        uniforms=uniforms,
+        length=jnp.zeros(done.shape, jnp.int32),
+        done=done,
+        tokens=jnp.zeros((blocks, group, span), jnp.int32),
+        logp=jnp.zeros((blocks, group, span), jnp.float32),
+        entropy=jnp.zeros(done.shape, jnp.float32),
+    )
+    return _placed(Wave(jnp.int32(0), length, prompt_cache, (empty, empty), rows), mesh)
+
+
+@functools.partial(jax.jit, static_argnames=("model", "mesh"), donate_argnames="wave")
+def decode(
+    model: Transformer,
+    mesh: Mesh,
+    weights: Weights,
+    wave: Wave,
+    rule: Rule,
+    ended: Any,
+    until: int,
+    narrower: int,
+) -> Wave:
+    """Marks the rows `ended`[B, G] as done, then samples up to step `until`.
+
+    Stops early once every row is done, or the rest would fit B blocks of `narrower` rows.
+    """
+    span = wave.rows.tokens.shape[-1]
+
+    def unfinished(wave: Wave) -> jax.Array:
+        alive = jnp.sum(~wave.rows.done, axis=1)
+        needed = jnp.sum(-(-alive // jnp.maximum(narrower, 1)))
+        return (wave.step < until) & (needed > jnp.where(narrower > 0, len(alive), 0))
+
+    def advance(wave: Wave) -> Wave:
+        rows, token = _sample(model, weights, wave.rows, wave.step, rule)
+
+        def feed() -> tuple[jax.Array, KeysValues]:
+            positions = jnp.broadcast_to(wave.prompt_length[:, None] + wave.step, token.shape)
+            attend = functools.partial(_attend, wave, model.dtype)
+            return forward(model, weights, token, positions, attend)
+
+        def skip() -> tuple[jax.Array, KeysValues]:
+            nothing = jnp.zeros_like(wave.cache[0][..., 0, :])
+            return rows.hidden, (nothing, nothing)
+
+        hidden, new = jax.lax.cond((wave.step + 1 < span) & ~rows.done.all(), feed, skip)
+        keys, values = (
+            jax.lax.dynamic_update_index_in_dim(old, entry, wave.step, 4)
+            for old, entry in zip(wave.cache, new, strict=True)
+        )
+        rows = rows._replace(hidden=hidden)
+        return _placed(wave._replace(step=wave.step + 1, cache=(keys, values), rows=rows), mesh)
+
+    wave = wave._replace(rows=wave.rows._replace(done=wave.rows.done | ended))
+    return _placed(jax.lax.while_loop(unfinished, advance, wave), mesh)
+
+
+@functools.partial(jax.jit, static_argnames="mesh")
+def narrow(mesh: Mesh, wave: Wave, block: Any, row: Any) -> Wave:
+    """The wave whose block b holds rows row[b, :] of the old block block[b]."""
+    prompt_cache, cache = wave.prompt_cache, wave.cache
+    wave = Wave(
+        wave.step,
+        wave.prompt_length[block],
+        (prompt_cache[0][:, block], prompt_cache[1][:, block]),
+        (cache[0][:, block[:, None], row], cache[1][:, block[:, None], row]),
+        jax.tree.map(lambda x: x[block[:, None], row], wave.rows),
+    )
+    return _placed(wave, mesh)
+
+
+def _sample(
+    model: Transformer, weights: Weights, rows: Rows, step: jax.Array, rule: Rule
+) -> tuple[Rows, jax.Array]:
+    hidden = rows.hidden.reshape(-1, rows.hidden.shape[-1]) / rule.temperature
+    logits = product("nd,vd->nv", hidden, output_matrix(weights), model.dtype)
+    uniforms = rows.uniforms[:, :, step].reshape(-1, 2)
+    token, logp, entropy = (
+        jnp.where(rows.done, 0, x.reshape(rows.done.shape))
+        for x in choose(logits, uniforms, rule.top_p, greedy=rule.greedy)
+    )
+    rows = rows._replace(
+        length=rows.length + ~rows.done,
+        done=rows.done | jnp.any(token[..., None] == rule.stop_ids, axis=-1),
+        tokens=rows.tokens.at[:, :, step].set(token),
+        logp=rows.logp.at[:, :, step].set(logp),
+        entropy=rows.entropy + entropy,
+    )
+    return rows, token
+
+
+def _attend(
+    wave: Wave, dtype: str, q: jax.Array, k: jax.Array, v: jax.Array, layer: jax.Array
+) -> jax.Array:
+    """Attends from each row's new token to its prompt, its earlier tokens and itself."""
+    blocks, group, kv_heads, d = k.shape
+    shape, q = q.shape, q.reshape(blocks, group, kv_heads, -1, d)
+
+    def over(subscripts: str, keys: jax.Array, values: jax.Array, visible: jax.Array) -> Softmax:
+        scores = jnp.where(visible, product(f"bgkhd,{subscripts}->bgkhp", q, keys, dtype), HIDDEN)
+        return Softmax.over(
+            scores, lambda p: product(f"bgkhp,{subscripts}->bgkhd", p, values, dtype)
+        )
+
+    keys, values = (x[layer] for x in wave.prompt_cache)
+    visible = jnp.arange(keys.shape[2]) < wave.prompt_length[:, None, None, None, None]
+    own_score = jnp.sum(q * k[:, :, :, None], axis=-1, keepdims=True)
+    total = over("bkpd", keys, values, visible).join(
+        Softmax(own_score, jnp.ones_like(own_score), v[:, :, :, None])
+    )
+    size = _chunk(wave.rows.tokens.shape[-1])
+
+    def add_chunk(i: jax.Array | int, total: Softmax) -> Softmax:
+        corner, extent = (layer, 0, 0, 0, i * size, 0), (1, blocks, group, kv_heads, size, d)
+        keys, values = (jax.lax.dynamic_slice(x, corner, extent)[0] for x in wave.cache)
+        return total.join(over("bgkpd", keys, values, i * size + jnp.arange(size) < wave.step))
+
+    if size == wave.cache[0].shape[4]:
+        total = add_chunk(0, total)
+    else:
+        total = jax.lax.fori_loop(0, -(-wave.step // size), add_chunk, total)
+    return (total.mixed / total.mass).reshape(shape)

@@ -1,0 +1,72 @@
+"""The model's log-probabilities of packed completions."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from grpo_jax.models import attention
+from grpo_jax.models.logits import token_logp
+from grpo_jax.models.transformer import KeysValues, Transformer, Weights, forward, output_matrix
+from grpo_jax.rollout.layout import Microbatch, Packed
+
+
+def run_trees(
+    model: Transformer, weights: Weights, nodes: jax.Array, depth: int
+) -> tuple[jax.Array, KeysValues]:
+    """Runs the model over rows of tree nodes[D, 3, L]."""
+    tokens, positions, end = nodes[:, 0], nodes[:, 1], nodes[:, 2]
+    where = attention.plan(positions, end, depth)
+
+    def attend(q: jax.Array, k: jax.Array, v: jax.Array, layer: jax.Array) -> jax.Array:
+        return attention.tree_attention(q, k, v, where, model.dtype)
+
+    return forward(model, weights, tokens, positions, attend)
+
+
+def take_rows(x: jax.Array, index: jax.Array | np.ndarray) -> jax.Array:
+    """x[D, N, ...] at index[D, ...], each row from its own."""
+    return jax.vmap(lambda row, i: row.at[i].get(mode="promise_in_bounds"))(x, index)
+
+
+def completion_logp(
+    model: Transformer,
+    weights: Weights,
+    packed: Packed,
+    temperature: jax.Array | float,
+    with_entropy: bool = False,
+) -> tuple[jax.Array, jax.Array]:
+    """Log-probabilities and entropies[D, S, T] at the sampling temperature."""
+    hidden, _ = run_trees(model, weights, jnp.asarray(packed.nodes), packed.depth)
+    logp, entropy = token_logp(
+        take_rows(hidden, packed.edges[:, 0]) / temperature,
+        output_matrix(weights),
+        jnp.asarray(packed.edges[:, 1]),
+        jnp.max(packed.counts),
+        model.dtype,
+        with_entropy,
+    )
+    return take_rows(logp, packed.edge_of), take_rows(entropy, packed.edge_of)
+
+
+@functools.partial(jax.jit, static_argnames="model")
+def slot_logp(
+    model: Transformer, weights: Weights, packed: Packed, temperature: float
+) -> jax.Array:
+    """A forward pass alone, for the reference and the old policy."""
+    return completion_logp(model, weights, packed, temperature)[0]
+
+
+def batch_logp(
+    model: Transformer,
+    weights: Weights,
+    microbatches: list[Microbatch],
+    mask: np.ndarray,
+    temperature: float,
+) -> np.ndarray:
+    """Log-probabilities[R, T] of the tokens that were packed under `mask`, and zero elsewhere."""
+    logp = np.zeros(mask.shape, np.float32)
+    for micro in microbatches:
+        micro.scatter(np.asarray(slot_logp(model, weights, micro.packed, temperature)), logp)
+    return np.where(mask, logp, 0)

@@ -1,0 +1,40 @@
+"""Dataclass fields that describe themselves, from which config keys and their checks are made."""
+
+import dataclasses
+import math
+from typing import Any
+
+from grpo_jax.errors import UsageError
+
+
+def setting(
+    default: Any,
+    doc: str,
+    *,
+    choices: tuple[Any, ...] | None = None,
+    least: float | None = None,
+    most: float | None = None,
+) -> Any:
+    """A dataclass field with its documentation and the values it admits."""
+    limits = {"choices": choices, "least": least, "most": most}
+    metadata = {"doc": doc} | {name: limit for name, limit in limits.items() if limit is not None}
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+def check(section: Any) -> None:
+    """Refuses a dataclass with a value outside its field's limits, naming the field first."""
+    for field in dataclasses.fields(section):
+        value, limits = getattr(section, field.name), field.metadata
+        if value is None:
+            continue
+        if "choices" in limits and value not in limits["choices"]:
+            expected = "one of " + ", ".join(map(str, limits["choices"]))
+        elif isinstance(value, float) and not math.isfinite(value):
+            expected = "finite"
+        elif "least" in limits and value < limits["least"]:
+            expected = f"at least {limits['least']}"
+        elif "most" in limits and value > limits["most"]:
+            expected = f"at most {limits['most']}"
+        else:
+            continue
+        raise UsageError(f"{field.name} must be {expected}, got {value!r}")

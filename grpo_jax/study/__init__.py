@@ -1,0 +1,1 @@
+"""Sweeps, their statistics, audit checks, figures and reports. Internal."""

@@ -1,0 +1,1 @@
+"""The trainer: state, updates, evaluation, checkpoints and the loop. Internal."""

@@ -1,0 +1,139 @@
+"""A run's settings, typed and checked. Each section belongs to the code that reads it."""
+
+import dataclasses
+
+from grpo_jax.errors import UsageError
+from grpo_jax.models.sharding import MeshConfig
+from grpo_jax.models.source import ModelConfig
+from grpo_jax.objective import LossConfig
+from grpo_jax.recipes import RECIPES
+from grpo_jax.rollout.collect import RolloutConfig
+from grpo_jax.rollout.credit import AdvantageConfig, ShapingConfig, check_credit
+from grpo_jax.rollout.prompts import PromptConfig
+from grpo_jax.settings import check, setting
+from grpo_jax.tasks import TaskConfig
+from grpo_jax.training.optimizer import OptimizerConfig
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TrainerLossConfig(LossConfig):
+    """`LossConfig`, and the one setting that only the trainer reads."""
+
+    function: str = setting("", "A `file.py:function` to use in place of `token_losses`.")
+
+    def __post_init__(self) -> None:
+        self.as_loss(1)
+
+    def as_loss(self, max_new_tokens: int) -> LossConfig:
+        """The loss itself. Dr. GRPO's constant defaults to the length limit."""
+        fields = {f.name: getattr(self, f.name) for f in dataclasses.fields(LossConfig)}
+        if self.length_constant is None:
+            fields["length_constant"] = max_new_tokens
+        return LossConfig(**fields)
+
+
+@dataclasses.dataclass(frozen=True)
+class UpdateConfig:
+    minibatches: int = setting(1, "Updates in one pass over a batch; groups stay whole.", least=1)
+    epochs: int = setting(1, "Passes over a batch.", least=1)
+    microbatch_tokens: int | None = setting(
+        None, "Tokens a device takes before gradients accumulate; unset fits memory.", least=1
+    )
+    remat: bool | None = setting(
+        None, "Recompute layers in the backward pass; unset does so when memory needs it."
+    )
+
+    def __post_init__(self) -> None:
+        check(self)
+
+
+@dataclasses.dataclass(frozen=True)
+class WarmStartConfig:
+    steps: int = setting(0, "Supervised steps on demonstrations before step 1.", least=0)
+    batch_size: int = setting(32, "Demonstrations in each.", least=1)
+    learning_rate: float = setting(1e-5, "AdamW's rate during them.", least=0)
+
+    def __post_init__(self) -> None:
+        check(self)
+
+
+@dataclasses.dataclass(frozen=True)
+class EvalConfig:
+    every: int = setting(50, "Steps between evaluations; 0 holds nothing out.", least=0)
+    samples: int = setting(8, "Rollouts of each held-out prompt.", least=1)
+    temperature: float = setting(1.0, "Of evaluation; 0 is greedy.", least=0)
+    top_p: float = setting(1.0, "Of evaluation.", least=0, most=1)
+    success: float = setting(1.0, "A rollout is right if its first reward is at least this.")
+    select: str = setting(
+        "last",
+        "The checkpoint that stands for the run: the last, or the best on validation prompts.",
+        choices=("last", "best"),
+    )
+    metric: str = setting("pass@1", "What selection and comparisons go by.")
+
+    def __post_init__(self) -> None:
+        check(self)
+        if self.metric not in self.metrics():
+            raise UsageError(f"metric must be one of {', '.join(self.metrics())}")
+
+    def sizes(self) -> list[int]:
+        """The k of each pass@k and maj@k: powers of two, and all the samples."""
+        return sorted({2**n for n in range(self.samples.bit_length())} | {self.samples})
+
+    def metrics(self) -> list[str]:
+        return [f"{kind}@{k}" for kind in ("pass", "maj") for k in self.sizes()] + ["reward"]
+
+
+@dataclasses.dataclass(frozen=True)
+class CheckpointConfig:
+    every: int = setting(50, "Steps between checkpoints; 0 saves only if interrupted.", least=0)
+    keep: int = setting(1, "How many of the latest are kept, beside a selected one.", least=1)
+
+    def __post_init__(self) -> None:
+        check(self)
+
+
+@dataclasses.dataclass(frozen=True)
+class LoggingConfig:
+    tensorboard: bool = setting(True, "Write TensorBoard events into the run directory.")
+    wandb_project: str = setting("", "Also log to this Weights & Biases project.")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RunConfig:
+    seed: int = setting(0, "Of the weights, the prompt order and sampling.", least=0)
+    steps: int = setting(100, "Rollout batches, each with its updates.", least=0)
+    recipe: str = setting("", "A published method's settings.", choices=("", *RECIPES))
+    model: ModelConfig
+    task: TaskConfig
+    prompt: PromptConfig
+    rollout: RolloutConfig
+    shaping: ShapingConfig
+    advantage: AdvantageConfig
+    loss: TrainerLossConfig
+    update: UpdateConfig
+    optimizer: OptimizerConfig
+    warm_start: WarmStartConfig
+    mesh: MeshConfig
+    eval: EvalConfig
+    checkpoint: CheckpointConfig
+    logging: LoggingConfig
+
+    def __post_init__(self) -> None:
+        check(self)
+        check_credit(self.advantage, self.shaping, group_size=self.rollout.group_size)
+        if self.update.minibatches > self.rollout.prompts_per_step:
+            raise UsageError(
+                f"update.minibatches={self.update.minibatches} is more than the "
+                f"rollout.prompts_per_step={self.rollout.prompts_per_step} groups to share out"
+            )
+        if self.eval.select == "best" and not (self.eval.every and self.checkpoint.every):
+            raise UsageError("eval.select=best needs eval.every and checkpoint.every above 0")
+
+    @property
+    def uses_reference(self) -> bool:
+        return bool(self.loss.kl_coef or self.shaping.kl_coef)
+
+    @property
+    def loss_config(self) -> LossConfig:
+        return self.loss.as_loss(self.rollout.max_new_tokens)

@@ -1,0 +1,113 @@
+"""Everything that a run writes down and tells the user as it goes."""
+
+import dataclasses
+import time
+from typing import Any
+
+from grpo_jax import terminal
+from grpo_jax.records.audit import AuditWriter
+from grpo_jax.records.batch import Batch
+from grpo_jax.records.run import Line, RunDirectory
+from grpo_jax.training.config import RunConfig
+from grpo_jax.training.state import Progress
+
+_SMOOTHING = 0.1  # weight of the latest step in the progress bar's figures
+
+
+class Journal:
+    """Starts by dropping whatever was written after the step that the run resumes from.
+
+    Attributes:
+      step: The last step that is fully logged.
+      best_step: Under `eval.select=best`, the earliest step with the best validation score.
+    """
+
+    def __init__(self, run: RunDirectory, config: RunConfig, resumed: int | None) -> None:
+        self._run, self._config, self.step = run, config, resumed or 0
+        run.rewind(-1 if resumed is None else resumed)
+        self._audit = AuditWriter(run.audit, self.step)
+        self._evaluations = {log: run.read(log) for log in ("eval", "validation")}
+        self._told: set[str] = set()
+        self._smoothed: dict[str, float] = {}
+        self.start_clock()
+
+    def start_clock(self) -> None:
+        self._clock = time.perf_counter()
+
+    def record(self, step: int, batch: Batch) -> None:
+        self._audit.add(step, batch)
+
+    def log_step(
+        self, progress: Progress, batch: Batch, line: Line, from_rewards: dict[str, float]
+    ) -> Line:
+        before, self._clock = self._clock, time.perf_counter()
+        line = {"step": progress.step} | line | _totals(progress)
+        line |= {f"logged/{name}": value for name, value in from_rewards.items()}
+        line["step_seconds"] = self._clock - before
+        self._run.append("metrics", line)
+        self.step = progress.step
+        rollout, accepted = self._config.rollout, int(batch.accepted.sum())
+        if line["updates_skipped"]:
+            self._tell_once("finite", "a gradient was not finite, so its update was skipped")
+        if not accepted:
+            self._tell_once("empty", "every group was flat, so there was no update")
+        elif rollout.flat_groups in ("resample", "extend") and accepted < rollout.prompts_per_step:
+            self._tell_once(
+                "short",
+                f"rollout.max_rounds={rollout.max_rounds} gave only {accepted} of "
+                f"{rollout.prompts_per_step} informative groups; training on those",
+            )
+        return line
+
+    def status(self, line: Line) -> str:
+        for name in ("reward", "informative_share"):
+            if line[name] is not None:
+                before = self._smoothed.get(name, line[name])
+                self._smoothed[name] = before + _SMOOTHING * (line[name] - before)
+        reward, share = (self._smoothed.get(name, 0.0) for name in ("reward", "informative_share"))
+        return f"reward {reward:.3f}  informative {share:.0%}"
+
+    def evaluated(self, log: Any, step: int) -> bool:
+        return any(line["step"] == step for line in self._evaluations[log][-1:])
+
+    def log_evaluation(self, log: Any, line: Line, progress: Progress) -> None:
+        line |= _totals(progress)
+        self._run.append(log, line)
+        self._evaluations[log].append({k: v for k, v in line.items() if k != "slices"})
+
+    @property
+    def best_step(self) -> int | None:
+        lines, metric = self._evaluations["validation"], self._config.eval.metric
+        scored = [line for line in lines if line.get(metric) is not None]
+        if self._config.eval.select != "best" or not scored:
+            return None
+        return max(scored, key=lambda line: line[metric])["step"]
+
+    def flush(self) -> None:
+        """Returns once all that was logged is on disk."""
+        self._audit.flush()
+        self._run.sync()
+
+    def close(self) -> None:
+        self._audit.close()
+
+    def summary(self, progress: Progress) -> dict[str, Any]:
+        """The budget spent, and the evaluation of the checkpoint that stands for the run."""
+        selected = progress.step if self.best_step is None else self.best_step
+        lines = [line for log in self._evaluations.values() for line in log]
+        chosen = [line for line in self._evaluations["eval"] if line["step"] == selected]
+        return {
+            **{k: v for k, v in dataclasses.asdict(progress).items() if k != "position"},
+            "eval_rollouts": sum(line["count"] * line["samples"] for line in lines),
+            "selected_step": selected,
+            "eval": {k: v for k, v in chosen[-1].items() if k != "slices"} if chosen else None,
+        }
+
+    def _tell_once(self, topic: str, message: str) -> None:
+        if topic not in self._told:
+            self._told.add(topic)
+            terminal.say(f"warning: step {self.step}: {message}. metrics.jsonl shows any repeats")
+
+
+def _totals(progress: Progress) -> dict[str, int]:
+    return {f"total_{name}": getattr(progress, name) for name in ("rollouts", "tokens", "updates")}

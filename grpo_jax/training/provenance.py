@@ -1,0 +1,104 @@
+"""What `config.json` says about a run, and which changes a resumed run may make to it."""
+
+import importlib.metadata
+import json
+import platform
+from typing import Any
+
+import jax
+
+import grpo_jax
+from grpo_jax.config import flatten, to_dict
+from grpo_jax.errors import UsageError
+from grpo_jax.records import files
+from grpo_jax.records.run import RunDirectory
+from grpo_jax.training.setup import Setup
+from grpo_jax.user_code import source_fingerprint
+
+_LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "transformers")
+# These decide how the work is done or watched, and not what is trained.
+_FREE = (
+    "steps",
+    "mesh.",
+    "checkpoint.",
+    "logging.",
+    "update.microbatch_tokens",
+    "update.remat",
+    "rollout.wave_size",
+)
+# These may move, as long as the fingerprint shows the same content.
+_LOCATIONS = {
+    "model": ("model.name",),
+    "data": ("task.train_file", "task.validation_file", "task.eval_file", "task.source_dir"),
+}
+
+
+def describe(setup: Setup) -> dict[str, Any]:
+    """The document of a run that starts now, as it reads back from JSON."""
+    task, function = setup.task, setup.learner.function
+    versions = {"grpo_jax": grpo_jax.__version__, "python": platform.python_version()}
+    document = {
+        "config": to_dict(setup.config),
+        "schedule_steps": setup.config.steps,
+        "compute_dtype": setup.dtype,
+        "fingerprints": {"data": task.fingerprint, "model": setup.source.fingerprint()},
+        "grouping": "the rollouts of one drawn prompt; a prompt drawn twice makes two groups",
+        "reference": _reference(setup),
+        "chat_template": setup.source.tokenizer.chat_template,
+        "versions": versions | {name: importlib.metadata.version(name) for name in _LIBRARIES},
+        "devices": {
+            "kind": jax.devices()[0].device_kind,
+            "count": setup.mesh.size,
+            "mesh": dict(setup.mesh.shape),
+        },
+        "code": {
+            "rewards": task.scorer.versions,
+            "eval_rewards": task.eval_scorer.versions,
+            "loss": function and source_fingerprint(function),
+        },
+        "changes": [],
+    }
+    return json.loads(files.to_json(document))
+
+
+def check_resumable(run: RunDirectory, old: dict[str, Any], new: dict[str, Any]) -> None:
+    """Refuses any change to what is being trained, naming the key."""
+    before, after = flatten(old["config"]), flatten(new["config"])
+    same = {kind: old["fingerprints"][kind] == new["fingerprints"][kind] for kind in _LOCATIONS}
+    free = _FREE + tuple(key for kind, keys in _LOCATIONS.items() if same[kind] for key in keys)
+    if before["eval.every"] and after["eval.every"]:
+        free += ("eval.every",)
+    changed = [
+        f"{key} was {before[key]!r} and is now {value!r}"
+        for key, value in after.items()
+        if before.get(key, value) != value and not key.startswith(free)
+    ]
+    if not changed:
+        names = {kind: [k for k in keys if after[k]] for kind, keys in _LOCATIONS.items()}
+        changed = [
+            f"the content of its {kind} ({', '.join(names[kind]) or 'task.name'}) has changed"
+            for kind in _LOCATIONS
+            if not same[kind]
+        ]
+    if list(old["code"]["rewards"]) != list(new["code"]["rewards"]) and not changed:
+        changed = [f"its rewards (task.rewards) were {', '.join(old['code']['rewards'])}"]
+    if changed:
+        raise UsageError(f"{run.path} holds another run: {'; '.join(changed)}. Use a new workdir")
+
+
+def resumed(old: dict[str, Any], new: dict[str, Any], step: int) -> dict[str, Any]:
+    """The document of a run that goes on after `step`, with what that changed listed."""
+    changes = [
+        {"after_step": step, "what": key, "from": old[key], "to": new[key]}
+        for key in ("code", "versions", "devices")
+        if old[key] != new[key]
+    ]
+    return new | {"schedule_steps": old["schedule_steps"], "changes": old["changes"] + changes}
+
+
+def _reference(setup: Setup) -> str | None:
+    if not setup.config.uses_reference:
+        return None
+    return (
+        "the policy after its warm start" if setup.config.warm_start.steps else "the initial model"
+    )

@@ -1,0 +1,134 @@
+"""Builds a run's parts from its settings. Finds every fault it can before anything compiles."""
+
+import dataclasses
+from typing import Any
+
+import jax
+from jax.sharding import Mesh
+
+from grpo_jax.errors import UsageError
+from grpo_jax.models import sharding, weights
+from grpo_jax.models.precision import resolve_dtype
+from grpo_jax.models.source import ModelSource, open_model
+from grpo_jax.models.transformer import Transformer, Weights
+from grpo_jax.rollout.collect import Collector
+from grpo_jax.rollout.layout import Packer
+from grpo_jax.rollout.prompts import Renderer
+from grpo_jax.rollout.sampler import Sampler
+from grpo_jax.tasks import Task, load_task
+from grpo_jax.training.config import RunConfig
+from grpo_jax.training.memory import plan_memory
+from grpo_jax.training.optimizer import Optimizer
+from grpo_jax.training.update import Learner, check_function
+from grpo_jax.user_code import load_function
+
+
+@dataclasses.dataclass(frozen=True)
+class Setup:
+    config: RunConfig
+    task: Task
+    source: ModelSource
+    mesh: Mesh
+    collector: Collector
+    learner: Learner
+
+    @property
+    def dtype(self) -> str:
+        return self.learner.model.dtype
+
+    def with_dtype(self, dtype: str) -> "Setup":
+        """The same run in the compute type that `auto` chose on the machine where it began."""
+        return assemble(self.config, self.task, self.mesh, dtype)
+
+    def initial_policy(self) -> Weights:
+        rank, seed = self.config.model.lora_rank, self.config.seed
+        if rank:
+            return {
+                "lora": weights.initial_adapters(self.source.architecture, rank, self.mesh, seed)
+            }
+        return {"params": weights.initial_params(self.source, self.mesh, seed)}
+
+    def frozen_start(self) -> Weights:
+        """The starting weights in the compute type: LoRA's base, or the reference."""
+        return {
+            "params": weights.initial_params(self.source, self.mesh, self.config.seed, self.dtype)
+        }
+
+    def base(self) -> Weights:
+        return self.frozen_start() if self.config.model.lora_rank else {}
+
+    def policy_shapes(self) -> Weights:
+        """What is trained, as shapes with their shardings."""
+        a, rank = self.source.architecture, self.config.model.lora_rank
+        shapes = (
+            {"lora": weights.adapter_shapes(a, rank)} if rank else {"params": weights.shapes_of(a)}
+        )
+        return self.placed(shapes)
+
+    def placed(self, shapes: Any) -> Any:
+        return jax.tree.map(
+            lambda x, where: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=where),
+            shapes,
+            sharding.weight_shardings(shapes, self.mesh),
+        )
+
+
+def prepare(config: RunConfig, **data: Any) -> Setup:
+    """`data` are the examples and rewards given from Python, as `load_task` takes them."""
+    mesh = sharding.make_mesh(config.mesh)
+    task = load_task(config.task, hold_out=config.eval.every > 0, **data)
+    if config.eval.select == "best" and not len(task.validation):
+        raise UsageError(
+            "eval.select=best needs validation prompts: set task.validation_file or "
+            "task.validation_size"
+        )
+    if config.warm_start.steps and task.train[0].demonstration is None:
+        raise UsageError(
+            "warm_start.steps needs demonstrations: set task.demonstration_column, or no warm start"
+        )
+    return assemble(config, task, mesh)
+
+
+def assemble(config: RunConfig, task: Task, mesh: Mesh, dtype: str | None = None) -> Setup:
+    source = open_model(config.model, task.vocabulary)
+    a = source.architecture
+    if a.kv_heads % mesh.shape["tensor"]:
+        raise UsageError(
+            f"mesh.tensor={mesh.shape['tensor']} must divide the model's {a.kv_heads} key heads"
+        )
+    if source.folder is not None:
+        weights.check_tensors(source)
+    renderer = Renderer(
+        source.tokenizer,
+        config.prompt,
+        a.max_positions - config.rollout.max_new_tokens,
+        a.vocab_size,
+    )
+    renderer.check_lengths(task)
+    function = load_function(config.loss.function) if config.loss.function else None
+    if function is not None:
+        check_function(function, config.loss.function, config.loss_config)
+
+    memory = plan_memory(config, a, mesh)
+    dtype = resolve_dtype(dtype or config.model.compute_dtype, a.width)
+    model = Transformer(a, dtype, config.model.lora_scale, activations=sharding.rows(mesh))
+    rollout = config.rollout
+    sampler = Sampler(model, mesh, source.tokenizer, memory.sampling_bytes, rollout.wave_size)
+    packer = Packer(
+        shards=sharding.row_shards(mesh),
+        capacity=memory.microbatch_tokens,
+        rollouts=-(-rollout.prompts_per_step // config.update.minibatches) * rollout.group_size,
+    )
+    collector = Collector(
+        task, renderer, sampler, rollout, config.shaping, config.seed, config.steps
+    )
+    learner = Learner(
+        model.clone(remat=memory.remat),
+        mesh,
+        packer,
+        Optimizer(config.optimizer, mesh),
+        config.loss_config,
+        rollout.temperature,
+        function,
+    )
+    return Setup(config, task, source, mesh, collector, learner)

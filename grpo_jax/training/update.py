@@ -1,0 +1,291 @@
+"""Turns a batch with advantages into optimizer updates."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+
+from grpo_jax import objective
+from grpo_jax.errors import UsageError
+from grpo_jax.models.sharding import constrained
+from grpo_jax.models.transformer import Transformer, Weights
+from grpo_jax.records.batch import Batch
+from grpo_jax.rollout.layout import Microbatch, Packed, Packer
+from grpo_jax.rollout.scoring import batch_logp, completion_logp, slot_logp
+from grpo_jax.training.optimizer import Optimizer
+from grpo_jax.training.state import State
+from grpo_jax.user_code import describe_error
+
+LossFunction = Callable[..., Any]
+
+
+class Targets(NamedTuple):
+    """What the loss reads for R rollouts, or for a microbatch's [D, S] slots.
+
+    Normalisation and aggregation arrive as numbers, so they do not change the program.
+    """
+
+    mask: Any  # [R, T]
+    advantages: Any  # [R] or [R, T]
+    weights: Any  # [R, T] each token's share of the update's loss
+    sampler_logp: Any  # [R, T]
+
+
+@dataclasses.dataclass
+class Minibatch:
+    """One update's rollouts, laid out once for all epochs. Lists have an entry per microbatch."""
+
+    microbatches: list[Microbatch]
+    targets: list[Targets]
+    ref_logp: list[jax.Array | None]
+    old_logp: list[jax.Array | None]  # None while the policy is still the one that sampled
+    tokens: int
+
+
+class Outcome(NamedTuple):
+    """One update's results, still on the device."""
+
+    sums: list[dict[str, jax.Array]]
+    tokens: int
+    grad_norm: jax.Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Learner:
+    """Attributes:
+    function: A user's replacement for `token_losses`.
+    """
+
+    model: Transformer
+    mesh: Mesh
+    packer: Packer
+    optimizer: Optimizer
+    loss: objective.LossConfig
+    temperature: float = 1.0
+    function: LossFunction | None = None
+
+    def learn(
+        self, state: State, batch: Batch, rate: float, parts: Sequence[np.ndarray], epochs: int
+    ) -> list[Outcome]:
+        """Updates once for each part, a boolean selection of groups, in each epoch."""
+        minibatches = []
+        for groups in parts:
+            part = batch.select(groups)
+            arrays = part.group, part.tokens, part.mask, part.advantage, part.old_logp
+            minibatches.append(self.lay_out(state, list(part.prompt_tokens), *arrays))
+        # The first update's own forward pass gives its old log-probabilities.
+        for later in minibatches[1:]:
+            later.old_logp = [self._logp(state.base | state.policy, m) for m in later.microbatches]
+        return [self.update(state, mini, rate) for _ in range(epochs) for mini in minibatches]
+
+    def lay_out(
+        self,
+        state: State,
+        prompts: Sequence[np.ndarray],
+        group: np.ndarray,
+        tokens: np.ndarray,
+        mask: np.ndarray,
+        advantages: np.ndarray,
+        sampler_logp: np.ndarray,
+    ) -> Minibatch:
+        """Fixes an update's denominators, then packs only the rollouts that can contribute."""
+        mask, weights = _weigh(mask, advantages, self.loss)
+        needed = mask
+        if self.function is None and self.loss.vanishes_at_zero_advantage:
+            needed = mask & advantages.reshape(len(mask), -1).any(axis=1, keepdims=True)
+        microbatches = self.packer.pack(prompts, group, tokens, needed)
+        whole = Targets(mask, advantages, weights, sampler_logp)
+        reference = state.reference_weights() if self.loss.uses_reference else None
+        return Minibatch(
+            microbatches,
+            targets=[Targets(*map(micro.gather, whole)) for micro in microbatches],
+            ref_logp=[self._logp(reference, m) if reference else None for m in microbatches],
+            old_logp=[None] * len(microbatches),
+            tokens=int(mask.sum()),
+        )
+
+    def gradient(self, state: State, mini: Minibatch) -> tuple[Weights, list[dict[str, jax.Array]]]:
+        """The update's gradient, and each microbatch's part of the loss and diagnostics."""
+        # The weights stand for the aggregation, which must not make the program differ.
+        loss = dataclasses.replace(self.loss, aggregation="token_mean")
+        total, sums = None, []
+        for i, micro in enumerate(mini.microbatches):
+            targets, old = mini.targets[i], mini.old_logp[i]
+            grads, logp, part = _gradient(
+                self.model,
+                self.mesh,
+                self.function,
+                state.policy,
+                state.base,
+                micro.packed,
+                targets,
+                targets.sampler_logp if old is None else np.asarray(old),
+                old is None,
+                mini.ref_logp[i],
+                loss,
+                self.temperature,
+            )
+            if old is None:
+                mini.old_logp[i] = logp
+            sums.append(part)
+            if total is not None:
+                # Waiting keeps one microbatch's gradient and activations alive, not all of them.
+                grads = jax.block_until_ready(_add(total, grads))
+            total = grads
+        return _zeros(self.mesh, state.policy) if total is None else total, sums
+
+    def update(self, state: State, mini: Minibatch, rate: float) -> Outcome:
+        grads, sums = self.gradient(state, mini)
+        state.policy, state.optimizer, norm = self.optimizer.apply(
+            state.policy, state.optimizer, grads, rate
+        )
+        return Outcome(sums, mini.tokens, norm)
+
+    def reference_logp(self, state: State, batch: Batch) -> np.ndarray:
+        """[R, T] for the accepted rollouts, and zero for the rest."""
+        mask = batch.mask & batch.accepted[batch.group, None]
+        packed = self.packer.pack(list(batch.prompt_tokens), batch.group, batch.tokens, mask)
+        return batch_logp(self.model, state.reference_weights(), packed, mask, self.temperature)
+
+    def _logp(self, weights: Weights, micro: Microbatch) -> jax.Array:
+        return slot_logp(self.model, weights, micro.packed, self.temperature)
+
+
+def summarize(outcomes: Sequence[Outcome]) -> dict[str, Any]:
+    """Waits for the updates, and returns the means of their losses, diagnostics and norms."""
+    outcomes = jax.device_get(outcomes)
+    applied = [o for o in outcomes if np.isfinite(o.grad_norm)]
+    line: dict[str, Any] = dict.fromkeys(("loss", "kl", "clip_fraction", "grad_norm"))
+    line["updates_skipped"] = len(outcomes) - len(applied)
+    if not applied:
+        return line
+    totals = {"loss": 0.0, "clip_fraction": 0.0, "computed_tokens": 0.0}
+    for part in (part for outcome in applied for part in outcome.sums):
+        for name, value in part.items():
+            totals[name] = totals.get(name, 0.0) + float(value)
+    # Rollouts that were not computed are never clipped, but say nothing about the rest.
+    computed, tokens = totals.pop("computed_tokens"), max(1, sum(o.tokens for o in applied))
+    return line | {
+        **{name: total / max(1, computed) for name, total in totals.items()},
+        "loss": totals["loss"] / len(applied),
+        "clip_fraction": totals["clip_fraction"] / tokens,
+        "grad_norm": float(np.mean([o.grad_norm for o in applied])),
+    }
+
+
+def check_function(function: LossFunction, name: str, loss: objective.LossConfig) -> None:
+    """Traces a user's loss on small shapes, so that its faults show before any training."""
+    tokens = jax.ShapeDtypeStruct((2, 3), jnp.float32)
+    targets = Targets(
+        jax.ShapeDtypeStruct((2, 3), bool), jax.ShapeDtypeStruct((2,), jnp.float32), tokens, tokens
+    )
+    reference = tokens if loss.uses_reference else None
+    try:
+        jax.eval_shape(
+            functools.partial(_losses, function), tokens, tokens, tokens, reference, targets, loss
+        )
+    except Exception as error:
+        raise UsageError(f"loss.function={name} failed with {describe_error(error)}") from error
+
+
+def _weigh(
+    mask: np.ndarray, advantages: np.ndarray, loss: objective.LossConfig
+) -> tuple[np.ndarray, np.ndarray]:
+    """The trained tokens and their weights. Rows are padded, so that few shapes compile."""
+    rows = len(mask)
+    padding = (0, (1 << (rows - 1).bit_length()) - rows)
+    mask, weights = _token_weights(
+        np.pad(mask, (padding, (0, 0))),
+        np.pad(advantages, [padding] + [(0, 0)] * (advantages.ndim - 1)),
+        rows,
+        loss,
+    )
+    return np.asarray(mask)[:rows], np.asarray(weights)[:rows]
+
+
+@jax.jit
+def _token_weights(
+    mask: Any, advantages: Any, rows: int, loss: objective.LossConfig
+) -> tuple[jax.Array, jax.Array]:
+    mask = objective.trained_tokens(mask, advantages, loss)
+    counts = objective.Denominators(rows, mask.sum())
+    return mask, objective.token_weights(mask, loss, denominators=counts)
+
+
+def _losses(
+    function: LossFunction | None,
+    logp: jax.Array,
+    entropy: jax.Array | None,
+    old_logp: jax.Array,
+    ref_logp: jax.Array | None,
+    targets: Targets,
+    loss: objective.LossConfig,
+) -> tuple[jax.Array, dict[str, jax.Array]]:
+    """The weighted loss of rollouts[N, T], and the sum of each diagnostic over their tokens."""
+    result = (function or objective.token_losses)(
+        logp,
+        old_logp,
+        targets.advantages,
+        targets.mask,
+        loss,
+        ref_logp=ref_logp,
+        sampler_logp=targets.sampler_logp,
+        entropy=entropy,
+    )
+    losses, diagnostics = result if isinstance(result, tuple) else (result, {})
+    if jnp.shape(losses) != logp.shape:
+        raise ValueError(f"expected a loss per token, {logp.shape}, got {jnp.shape(losses)}")
+    per_token = {
+        **{name: value for name, value in diagnostics.items() if name != "entropy"},
+        "loss": losses * targets.weights,
+        "sampler_gap": jnp.abs(old_logp - targets.sampler_logp),
+        "computed_tokens": 1.0,
+    }
+    if ref_logp is not None and "kl" not in per_token:
+        per_token["kl"] = objective.kl_estimate(logp, ref_logp, targets.mask)
+    sums = {name: jnp.where(targets.mask, value, 0.0).sum() for name, value in per_token.items()}
+    return sums["loss"], sums
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _gradient(
+    model: Transformer,
+    mesh: Mesh,
+    function: LossFunction | None,
+    policy: Weights,
+    base: Weights,
+    packed: Packed,
+    targets: Targets,
+    old_logp: Any,
+    on_policy: bool,
+    ref_logp: jax.Array | None,
+    loss: objective.LossConfig,
+    temperature: float,
+) -> tuple[Weights, jax.Array, dict[str, jax.Array]]:
+    with_entropy = loss.uses_entropy or function is not None
+
+    def total(policy: Weights) -> tuple[jax.Array, Any]:
+        logp, entropy = completion_logp(model, base | policy, packed, temperature, with_entropy)
+        old = jnp.where(on_policy, jax.lax.stop_gradient(logp), old_logp)
+        slots = (logp, entropy if with_entropy else None, old, ref_logp, targets)
+        rollouts = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), slots)
+        value, sums = _losses(function, *rollouts, loss)
+        return value, (logp, sums)
+
+    grads, (logp, sums) = jax.grad(total, has_aux=True)(policy)
+    return constrained(grads, mesh), logp, sums
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def _add(total: Weights, more: Weights) -> Weights:
+    return jax.tree.map(jnp.add, total, more)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _zeros(mesh: Mesh, like: Weights) -> Weights:
+    return constrained(jax.tree.map(jnp.zeros_like, like), mesh)
