@@ -35,6 +35,7 @@ class TaskConfig:
     source_dir: str = _setting(
         "", "Offline data: GSM8K's train.jsonl and test.jsonl, or a prepared TFDS folder."
     )
+    encoding: str = _setting("", "The encoding of text files that are not Unicode, like cp1252.")
     prompt_column: str = _setting("", "The prompt's column; by default prompt, question, problem.")
     answer_column: str = _setting("", "The reference's column; by default answer, solution.")
     slice_column: str = _setting("", "The column that results are broken down by.")
@@ -73,6 +74,10 @@ class TaskConfig:
         self._check_name()
         self._check_ranges()
         split_weights(self.reward_weights)
+        try:
+            "".encode(self.encoding or "utf-8")
+        except LookupError:
+            raise UsageError(f"task.encoding={self.encoding!r} is no known encoding.") from None
         if not isinstance(self.mix, tuple | list) or not all(hasattr(e, "keys") for e in self.mix):
             raise UsageError("task.mix must be a sequence of dicts, one for each task.")
         object.__setattr__(self, "mix", tuple(dict(entry) for entry in self.mix))

@@ -61,8 +61,7 @@ def prompt_bytes(prompt: Prompt) -> int:
     if isinstance(prompt, str):
         return len(prompt.encode())
     return sum(
-        MESSAGE_ALLOWANCE + sum(len(str(value).encode()) for value in message.values())
-        for message in prompt
+        MESSAGE_ALLOWANCE + len("".join(map(str, message.values())).encode()) for message in prompt
     )
 
 
@@ -70,15 +69,22 @@ class Examples(Sequence[Example]):
     """A sequence whose examples are built when they are asked for."""
 
     def __init__(
-        self, count: int, build: Callable[[int], Example], sizes: np.ndarray | None = None
+        self,
+        count: int,
+        build: Callable[[int], Example],
+        sizes: np.ndarray | None = None,
+        ids: np.ndarray | None = None,
     ) -> None:
-        """Takes the length, the function from index to example, and each `prompt_bytes`.
+        """Takes the length, the function from index to example, and what is known up front.
 
-        A generator whose prompts all have one form gives no sizes: its first few stand for all.
+        Args:
+          sizes: Each `prompt_bytes`. A generator gives none: its first few examples stand for all.
+          ids: Each id as an integer, for data whose splits could overlap.
         """
         self._indices = range(count)
         self._build = build
         self._sizes = sizes
+        self.ids = np.zeros(0, np.uint64) if ids is None else ids
 
     @classmethod
     def of(cls, examples: Sequence[Example] = ()) -> "Examples":
@@ -102,7 +108,9 @@ class Examples(Sequence[Example]):
 
     def take(self, indices: np.ndarray) -> "Examples":
         sizes = None if self._sizes is None else self._sizes[indices]
-        return Examples(len(indices), lambda i: self._build(int(indices[i])), sizes)
+        return Examples(
+            len(indices), lambda i: self._build(int(indices[i])), sizes, self.ids[indices]
+        )
 
     def longer_than(self, n_bytes: int) -> Iterator[Example]:
         if self._sizes is None:

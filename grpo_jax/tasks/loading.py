@@ -1,25 +1,26 @@
 """Builds a `Task` from its settings."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
 
 from grpo_jax.errors import UsageError
-from grpo_jax.tasks import arithmetic, maze
+from grpo_jax.tasks import arithmetic, files, gym, maze, tfds
 from grpo_jax.tasks.config import TaskConfig, split_list, split_weights
+from grpo_jax.tasks.readers.table import Row
 from grpo_jax.tasks.rewards import NEED_ANSWERS, BuiltInReward, RewardSpec, resolve
 from grpo_jax.tasks.scoring import Reward, Scorer
 from grpo_jax.tasks.source import Source, Split
 from grpo_jax.tasks.task import Task
-
-Rows = Sequence[Mapping[str, Any]]
 
 
 def load_task(
     config: TaskConfig,
     *,
     hold_out: bool,
-    examples: Rows | None = None,
-    eval_examples: Rows | None = None,
+    examples: Sequence[Row] | None = None,
+    eval_examples: Sequence[Row] | None = None,
     rewards: Sequence[RewardSpec] | None = None,
 ) -> Task:
     """Reads or generates a task's data and loads its rewards. Nothing depends on the run's seed.
@@ -44,13 +45,39 @@ def load_task(
         source = sources[part.label] = _source(part, hold_out, examples, eval_examples)
         notes += [*source.notes, *_check_sizes(part, source, hold_out)]
         training[part.label], evaluation[part.label] = _components(part, source, rewards)
+    notes += _overlaps(list(sources.values()))
     return Task(sources, weights, Scorer(training), Scorer(evaluation), notes)
 
 
 def _source(
-    config: TaskConfig, hold_out: bool, examples: Rows | None, eval_examples: Rows | None
+    config: TaskConfig,
+    hold_out: bool,
+    examples: Sequence[Row] | None,
+    eval_examples: Sequence[Row] | None,
 ) -> Source:
-    return {"maze": maze.load, "arithmetic": arithmetic.load}[config.kind](config, hold_out)
+    if examples is not None or config.kind == "files":
+        return files.load(config, hold_out, examples, eval_examples)
+    if config.kind in ("gsm8k", "tfds"):
+        return tfds.load(config, hold_out, eval_examples)
+    if eval_examples is not None:
+        raise UsageError(f"task.name={config.name} generates its own evaluation examples.")
+    generators = {"maze": maze.load, "arithmetic": arithmetic.load, "reasoning_gym": gym.load}
+    return generators[config.kind](config, hold_out)
+
+
+def _overlaps(sources: Sequence[Source]) -> list[str]:
+    """Returns a note for each pair of splits that share prompts, across all tasks of a mix."""
+    notes = []
+    names = {"train": "training", "validation": "validation", "test": "evaluation"}
+    for first, second in itertools.combinations(names, 2):
+        ids = np.concatenate([getattr(source, first).ids for source in sources])
+        for held_out in (getattr(source, second) for source in sources):
+            if (shared := np.flatnonzero(np.isin(held_out.ids, ids))).size:
+                notes.append(
+                    f"{shared.size:,} of {len(held_out):,} {names[second]} prompts are also in "
+                    f"the {names[first]} data; the first is {held_out[shared[0]].where}."
+                )
+    return notes
 
 
 def _check_sizes(config: TaskConfig, source: Source, hold_out: bool) -> list[str]:
@@ -64,7 +91,7 @@ def _check_sizes(config: TaskConfig, source: Source, hold_out: bool) -> list[str
         if needed and not split:
             raise UsageError(
                 f"The task {config.label} has too few distinct prompts to leave any for {purpose}. "
-                "Widen it, change task.eval_share, or set eval.every=0."
+                "Add some, change task.eval_share, or set eval.every=0."
             )
         if needed and len(split) < (asked := getattr(config, setting) or 0):
             notes.append(

@@ -12,8 +12,8 @@ from collections.abc import Iterable, Sequence
 
 from grpo_jax.errors import UsageError
 from grpo_jax.tasks.config import TaskConfig
-from grpo_jax.tasks.example import Example, Examples, digest
-from grpo_jax.tasks.source import Pools, Source, Split
+from grpo_jax.tasks.example import Example, digest
+from grpo_jax.tasks.source import Pools, Source
 
 MOVES = ("up", "down", "left", "right")
 SEPARATOR = "path:"
@@ -23,40 +23,19 @@ VOCABULARY = (*MOVES, SEPARATOR, *_CELLS[1:])
 
 
 def load(config: TaskConfig, hold_out: bool) -> Source:
-    size, pools = config.maze_size, Pools.of(config, hold_out)
-
-    def example(prompt: str, route: list[str], where: str) -> Example:
-        path = " ".join(route)
+    def make(rng: random.Random, where: str) -> Example:
+        prompt, route = generate(config.maze_size, rng)
+        path, length = " ".join(route), str(len(route))
         columns = {"answer": path}
-        return Example(
-            digest(prompt), prompt, path, columns, str(len(route)), config.label, path, where
-        )
+        return Example(digest(prompt), prompt, path, columns, length, config.label, path, where)
 
-    @functools.lru_cache(maxsize=2**15)
-    def training_maze(index: int) -> Example:
-        rng = random.Random(index)
-        for _ in range(10_000):
-            prompt, route = generate(size, rng)
-            if pools.split(digest(prompt)) == "train":
-                return example(prompt, route, f"training maze {index + 1}")
-        raise UsageError(f"task.eval_share leaves no mazes of task.maze_size={size} to train on.")
-
-    def held_out(split: Split) -> Examples:
-        rng, wanted = random.Random(split), pools.sizes[split]
-        found: dict[str, Example] = {}
-        for _ in range(math.ceil(4 * wanted / pools.share(split)) + 200 if wanted else 0):
-            prompt, route = generate(size, rng)
-            if prompt not in found and pools.split(digest(prompt)) == split:
-                found[prompt] = example(prompt, route, f"{split} maze {len(found) + 1}")
-                if len(found) == wanted:
-                    break
-        return Examples.of(list(found.values()))
-
+    pools = Pools.of(config, hold_out)
+    train = pools.training(make, "maze")
     return Source(
-        train=Examples(pools.sizes["train"], training_maze),
-        validation=held_out("validation"),
-        test=held_out("test"),
-        fingerprint=digest(repr(("maze", size, pools, training_maze(0).prompt))),
+        train=train,
+        validation=pools.held_out("validation", make, "maze"),
+        test=pools.held_out("test", make, "maze"),
+        fingerprint=digest(repr(("maze", config.maze_size, pools, train[0].prompt))),
         default_reward="maze",
         vote_key=lambda example, completion: " ".join(walk(example, completion)[0]) or None,
         vocabulary=VOCABULARY,

@@ -1,9 +1,13 @@
 """What each kind of task provides, and the rule that keeps generated splits apart."""
 
 import dataclasses
+import functools
+import math
+import random
 from collections.abc import Callable, Mapping
 from typing import Literal
 
+from grpo_jax.errors import UsageError
 from grpo_jax.tasks.config import TaskConfig
 from grpo_jax.tasks.example import Example, Examples
 from grpo_jax.tasks.verifier import canonical_answer
@@ -11,6 +15,8 @@ from grpo_jax.tasks.verifier import canonical_answer
 Split = Literal["train", "validation", "test"]
 Check = Callable[[Example, str], float | None]
 """A built-in reward: scores one completion of one example."""
+Generator = Callable[[random.Random, str], Example]
+"""Makes one example from random numbers, with the given `where`."""
 
 GENERATED_TRAIN_SIZE = 100_000
 GENERATED_EVAL_SIZE = 256
@@ -72,6 +78,29 @@ class Pools:
             return "test"
         return "validation" if position < self.test_share + self.validation_share else "train"
 
-    def share(self, split: Split) -> float:
-        held = {"test": self.test_share, "validation": self.validation_share}
-        return held.get(split, 1 - sum(held.values()))
+    def training(self, make: Generator, noun: str) -> Examples:
+        """Returns independent draws from the training pool, each made when it is first needed."""
+
+        @functools.lru_cache(maxsize=2**14)
+        def build(index: int) -> Example:
+            rng = random.Random(index)
+            for _ in range(10_000):
+                example = make(rng, f"training {noun} {index + 1}")
+                if self.split(example.id) == "train":
+                    return example
+            raise UsageError(f"Every {noun} is held out. Lower task.eval_share, or widen the task.")
+
+        return Examples(self.sizes["train"], build)
+
+    def held_out(self, split: Split, make: Generator, noun: str) -> Examples:
+        """Returns distinct draws from a held-out pool; fewer than asked if it runs dry."""
+        rng, wanted = random.Random(split), self.sizes[split]
+        share = self.test_share if split == "test" else self.validation_share
+        found: dict[str, Example] = {}
+        for _ in range(math.ceil((4 * wanted + 20) / share) if wanted else 0):
+            example = make(rng, f"{split} {noun} {len(found) + 1}")
+            if self.split(example.id) == split:
+                found.setdefault(example.id, example)
+                if len(found) == wanted:
+                    break
+        return Examples.of(list(found.values()))

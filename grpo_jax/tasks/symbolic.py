@@ -28,7 +28,7 @@ class _Server:
             # In its own session, Ctrl-C cannot turn the last step's right answers into wrong ones.
             self.process = subprocess.Popen(
                 [sys.executable, "-P", str(Path(__file__).with_name("symbolic_server.py"))],
-                stdin=theirs,
+                stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 env=os.environ | {"PYTHONHASHSEED": "0"},
                 start_new_session=True,

@@ -64,7 +64,7 @@ class Task:
     def longer_than(self, n_bytes: int) -> Iterator[Example]:
         """Yields the examples of all splits whose prompt is larger than `n_bytes`.
 
-        Training mazes all have the same number of words, so only the first few are looked at.
+        Training mazes and reasoning-gym prompts are made on demand: the first 64 stand for all.
         """
         for source in self._sources.values():
             for split in (source.train, source.validation, source.test):

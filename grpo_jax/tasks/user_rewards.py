@@ -5,7 +5,6 @@ import copy
 import functools
 import inspect
 import math
-import re
 import threading
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any
@@ -14,6 +13,7 @@ import numpy as np
 
 from grpo_jax.errors import UsageError
 from grpo_jax.tasks.example import Example
+from grpo_jax.tasks.readers.table import normalise
 from grpo_jax.tasks.scoring import Outcome, Rollouts
 from grpo_jax.user_code import describe_error, function_name, source_fingerprint
 
@@ -146,7 +146,7 @@ def _arguments(rollouts: Rollouts, outcome: Outcome) -> dict[str, Any]:
 
 def _column_keywords(columns: Mapping[str, Any]) -> dict[str, str]:
     """Maps keywords to columns: `Test Cases` is passed under that name and as `test_cases`."""
-    plain = {re.sub(r"[\s-]+", "_", column.lower()): column for column in columns}
+    plain = {normalise(column): column for column in columns}
     return plain | {column: column for column in columns}
 
 

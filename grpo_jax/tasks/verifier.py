@@ -94,6 +94,8 @@ def _could_be_a_number(answer: str) -> bool:
     """Whether an answer that is no plain number is a formula, rather than prose or a list."""
     formula = re.sub(r"\\text ?\{[^{}]*\}$", "", answer)
     listed = _ONLY_DIGITS.fullmatch(formula) and not re.search(r"\d ?- ?\d", formula)
+    if not re.search(r"[\d\\]", formula):
+        return False
     return not (listed or _WORD.search(formula) or re.search(r"\d \d|, |;", formula))
 
 

@@ -1,0 +1,101 @@
+"""The generated tasks of reasoning-gym, an optional dependency."""
+
+import difflib
+import inspect
+import json
+import random
+import types
+from importlib import metadata
+from typing import Any
+
+from grpo_jax.errors import UsageError
+from grpo_jax.tasks.answers import tagged_answer
+from grpo_jax.tasks.config import TaskConfig
+from grpo_jax.tasks.example import Example, digest
+from grpo_jax.tasks.source import Pools, Source
+
+_EXECUTORS = {"eval", "exec", "sympify", "parse_expr"}
+
+
+def load(config: TaskConfig, hold_out: bool) -> Source:
+    name = config.name.partition(":")[2]
+    dataset = _create(name, config.generator_options)
+    executes = _executes_text(type(dataset))
+
+    def make(rng: random.Random, where: str) -> Example:
+        for _ in range(20):  # some generators give up on a few of their seeds
+            try:
+                entry = dataset[int(rng.random() * 2**31)]
+                break
+            except Exception as error:
+                failure = error
+        else:
+            raise UsageError(f"task.name={config.name} cannot generate a prompt: {failure!r}.")
+        prompt, answer = entry["question"], entry["answer"]
+        answer = None if answer is None else str(answer)
+        return Example(digest(prompt), prompt, answer, entry, "", config.label, answer, where)
+
+    def score(example: Example, completion: str) -> float:
+        if executes:
+            raise UsageError(
+                f"reasoning-gym scores {name} by running the model's text as Python, which is "
+                "never done here. Give task.rewards a reward of your own, or `exact`."
+            )
+        try:
+            return float(dataset.score_answer(tagged_answer(completion) or None, example.columns))
+        except Exception:  # some scorers fail on answers that they cannot parse
+            return 0.0
+
+    pools = Pools.of(config, hold_out)
+    train = pools.training(make, f"{name} prompt")
+    version = metadata.version("reasoning-gym")
+    return Source(
+        train=train,
+        validation=pools.held_out("validation", make, f"{name} prompt"),
+        test=pools.held_out("test", make, f"{name} prompt"),
+        fingerprint=digest(repr((name, version, pools, [example.id for example in train[:8]]))),
+        default_reward="reasoning_gym",
+        checks={"reasoning_gym": score},
+        vote_key=lambda example, completion: tagged_answer(completion) or None,
+    )
+
+
+def _create(name: str, options: str) -> Any:
+    try:
+        from reasoning_gym import factory
+    except ImportError as error:
+        raise UsageError(
+            f"task.name=reasoning_gym:{name} needs a package: pip install reasoning-gym."
+        ) from error
+    if name not in factory.DATASETS or name == "composite":
+        close = difflib.get_close_matches(name, factory.DATASETS.keys() - {"composite"}, 5, 0.4)
+        raise UsageError(f"task.name: reasoning-gym has no {name!r}. Close: {', '.join(close)}.")
+    try:
+        return factory.create_dataset(name, **json.loads(options or "{}") | {"seed": 0})
+    except (TypeError, ValueError, AssertionError) as error:
+        known = inspect.signature(factory.DATASETS[name][1]).parameters.keys() - {"seed", "size"}
+        raise UsageError(
+            f"task.generator_options={options!r} must be a JSON object of {name}'s options "
+            f"({', '.join(sorted(known))}): {error}."
+        ) from error
+
+
+def _executes_text(dataset: Any) -> bool:
+    """Whether a scorer, or a function of reasoning-gym that it names, can run a string as code."""
+    pending, seen = [dataset.score_answer], set()
+    while pending:
+        function = pending.pop()
+        for name in _names(function.__code__):
+            target = getattr(dataset, name, None) or function.__globals__.get(name)
+            if not (inspect.isfunction(target) and target.__module__.startswith("reasoning_gym")):
+                if name in _EXECUTORS:
+                    return True
+            elif target not in seen:
+                seen.add(target)
+                pending.append(target)
+    return False
+
+
+def _names(code: types.CodeType) -> set[str]:
+    inner = (_names(const) for const in code.co_consts if isinstance(const, types.CodeType))
+    return set(code.co_names).union(*inner)
