@@ -45,6 +45,7 @@ def test_textbook_groups(rewards, options, expected):
 
 @each_normalization
 @pytest.mark.parametrize("baseline", ["mean", "leave_one_out"])
+@pytest.mark.usefixtures("optimised")
 def test_flat_single_and_unscored_groups_are_exactly_zero(normalization, baseline):
     rewards = np.stack([row(*[value] * 8) for value in (0.35, 0.7, 0, NAN)] + [row(5, *[NAN] * 7)])
     for eps in (1e-6, 1e-8, 0.0):
@@ -72,6 +73,7 @@ def test_without_a_baseline_flat_groups_keep_their_rewards_but_never_divide_by_z
         np.array([200, 200, 200, 201], jnp.bfloat16),
     ],
 )
+@pytest.mark.usefixtures("optimised")
 def test_statistics_stay_precise_for_offsets_extremes_and_narrow_types(rewards):
     advantages = group_advantages(rewards, ddof=1)
     assert advantages.dtype == jnp.float32
@@ -86,6 +88,7 @@ def test_an_unscored_rollout_does_not_win():
 @pytest.mark.parametrize(
     "rewards", [(0, 0, NAN, NAN), (1, -1, -1, -1), (1, -1, NAN, NAN), (0.3, 0.3, 0.3, -0.9)]
 )
+@pytest.mark.usefixtures("optimised")
 def test_maxrl_gives_zeros_unless_the_mean_is_positive(rewards):
     assert_array_equal(group_advantages(row(*rewards), normalization="mean"), 0)
 
@@ -147,6 +150,7 @@ def test_gradients_are_finite_for_flat_and_unscored_groups():
     assert_array_equal(grad[1:], 0)
 
 
+@pytest.mark.usefixtures("optimised")
 def test_length_weighted_baseline_favours_long_rollouts():
     rewards = np.stack([row(1, 0, NAN), row(0.7, 0.7, 0.7)])
     advantages = objective.length_weighted_advantages(rewards, np.array([[3, 1, 9], [1, 2, 4]]))
@@ -167,6 +171,7 @@ def test_pass_at_k_weights_a_success_by_the_chance_that_its_siblings_fail(k, wei
     assert_allclose(advantages, [weight, weight, 0, 0, 0], rtol=1e-6)
 
 
+@pytest.mark.usefixtures("optimised")
 def test_whitening_counts_tokens_and_leaves_unscored_rollouts_at_zero():
     # Tokens hold (0.5, −0.5, −0.5, −0.5): mean −0.25, sample variance 0.25.
     advantages = objective.token_whitened_advantages(row(1, 0, NAN), np.array([1, 3, 5]))

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import Mesh, PartitionSpec
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from numpy.testing import assert_allclose
 
 from grpo_jax import LossConfig, objective, pmapped, policy_loss
@@ -88,6 +88,17 @@ def test_the_mean_of_parameter_gradients_is_the_one_device_gradient(transform):
     value, grad = jax.jit(jax.value_and_grad(loss))(weights, LOGP, BATCH)
     expected = np.full(4, value), np.tile(grad, (4, 1))
     assert_same(mapped(transform, on_device)(LOGP, BATCH), expected)
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+def test_sharded_arrays_need_no_axis_name(axis_type):
+    def loss(rewards, logp, batch):
+        advantages = objective.group_advantages(rewards, "batch_std")
+        return policy_loss(logp, **batch | {"advantages": advantages})[0]
+
+    mesh = jax.make_mesh((4,), ("devices",), axis_types=(axis_type,))
+    sharded = jax.device_put((REWARDS, LOGP, BATCH), NamedSharding(mesh, SPLIT))
+    assert_same(loss(*sharded), loss(REWARDS, LOGP, BATCH))
 
 
 def every_estimator(rewards, values, mask, axis_name=None):

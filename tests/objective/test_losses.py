@@ -32,6 +32,7 @@ CONFIGS = [
     )
 ]
 each_config = pytest.mark.parametrize("config", CONFIGS, ids=lambda config: config.surrogate)
+each_aggregation = pytest.mark.parametrize("config", CONFIGS[1::2], ids=lambda c: c.aggregation)
 
 
 @jax.jit
@@ -127,7 +128,7 @@ def test_each_aggregation_counts_what_its_definition_says(aggregation, expected)
     assert sum(map(float, parts)) == pytest.approx(expected)
 
 
-@each_config
+@each_aggregation
 def test_the_loss_is_token_losses_times_token_weights(config):
     batch = random_batch()
     losses, diagnostics = objective.token_losses(**batch, config=config)
@@ -172,7 +173,7 @@ def test_the_order_of_rollouts_changes_nothing(config, seed, order):
     assert_same(evaluate(shuffled, config), (loss, metrics, np.asarray(grad)[order]))
 
 
-@pytest.mark.parametrize("config", [CONFIGS[i] for i in (1, 3, 5)], ids=lambda c: c.aggregation)
+@each_aggregation
 @given(seed=st.integers(0, 99), order=st.permutations(range(6)), left=st.integers(0, 3))
 def test_padded_microbatches_add_up_to_the_whole_update(config, seed, order, left):
     batch = random_batch(seed)

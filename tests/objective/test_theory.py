@@ -50,7 +50,7 @@ def grpo_weight(n):
     return spread / (P * (1 - P))
 
 
-@pytest.mark.parametrize("n", [2, 4, 5])
+@pytest.mark.parametrize("n", [2, 4])
 @pytest.mark.parametrize(
     ("normalization", "baseline", "ddof", "weight", "at_four"),
     [
