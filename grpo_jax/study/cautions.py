@@ -1,0 +1,180 @@
+"""What a reader should know before believing a comparison, in plain words."""
+
+import collections
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from grpo_jax.recipes import RECIPES
+from grpo_jax.study.comparison import RATE, Comparison, Variant, identity, spell
+from grpo_jax.study.runs import Run, mapping
+
+# These decide how the work is done or watched, and not what is learned.
+_HARMLESS = ("seed", "mesh.", "checkpoint.", "logging.", "update.remat", "update.microbatch_tokens",
+             "rollout.wave_size")  # fmt: skip
+# What a run records beside its config, and the settings whose change would explain a difference.
+_PROVENANCE = {
+    "data": ("task.", "eval.every"),
+    "starting model": ("model.", "task."),
+    "reward code": ("task.",),
+    "loss code": ("loss.function",),
+    "compute type": ("model.compute_dtype",),
+    "library versions": (),
+}
+_INFERENCE = ("eval.samples", "eval.temperature", "eval.top_p", "eval.success")
+_BUDGET_TOLERANCE = 0.02
+_LISTED = 4  # names in one message
+
+
+def find_cautions(comparison: Comparison) -> list[str]:
+    checks = (_progress, _seeds, _rates, _undeclared, _budgets, _inference, _alerts, _damage)
+    return [message for check in checks for message in check(comparison)]
+
+
+def described(run: Run) -> dict[str, Any]:
+    """A run's config and provenance, as one flat table."""
+    fingerprints, code = (mapping(run.document.get(key)) for key in ("fingerprints", "code"))
+    return run.config | {
+        "data": fingerprints.get("data"),
+        "starting model": fingerprints.get("model"),
+        "reward code": mapping(code.get("rewards")) | mapping(code.get("eval_rewards")),
+        "loss code": code.get("loss"),
+        "compute type": run.document.get("compute_dtype"),
+        "library versions": run.document.get("versions"),
+    }
+
+
+def differing_keys(runs: list[Run]) -> list[str]:
+    tables = [described(run) for run in runs if run.config]
+    keys = dict.fromkeys(key for table in tables for key in table if key != "seed")
+    return [key for key in keys if any(t.get(key) != tables[0].get(key) for t in tables)]
+
+
+def why_it_differs(key: str, comparison: Comparison) -> str:
+    """One of: varied, recipe, follows, harmless, undeclared."""
+    if key in comparison.keys:
+        return "varied"
+    recipes = (str(run.settings.get("recipe")) for run in comparison.runs)
+    if any(key in RECIPES[name].settings for name in recipes if name in RECIPES):
+        return "recipe"
+    if any(varied.startswith(_PROVENANCE.get(key, ())) for varied in comparison.keys):
+        return "follows"
+    return "harmless" if key.startswith(_HARMLESS) else "undeclared"
+
+
+def _progress(comparison: Comparison) -> Iterator[str]:
+    runs = comparison.runs
+    failures = collections.defaultdict(list)
+    for run in runs:
+        if run.status == "failed":
+            failures[run.error or "no reason was recorded"].append(run.name)
+    for error, names in failures.items():
+        yield f"{_some(names)} failed: {error}"
+    left = collections.Counter(run.status for run in runs if not run.finished)
+    if left and comparison.is_sweep:
+        counts = ", ".join(f"{count} {status}" for status, count in left.items())
+        yield f"Only finished runs count in the results: of {len(runs)} runs, {counts}."
+    elif left:
+        run = runs[0]
+        latest = f" These are the scores of step {run.result['step']}." if run.result else ""
+        yield f"The run has not finished: it is {run.status}, at step {run.step}.{latest}"
+    if names := [run.name for run in runs if run.finished and comparison.metric not in run.result]:
+        yield f"No held-out {comparison.metric} was recorded for {_some(names)}."
+
+
+def _seeds(comparison: Comparison) -> Iterator[str]:
+    baseline, *others = comparison.variants
+    scores = baseline.scores(comparison.metric)
+    lonely = [v.label for v in others if v.difference and v.difference.seeds == 1]
+    if len(scores) == 1:
+        also = " and no verdict" if others else ""
+        yield f"One seed gives no interval{also}. A sweep with --seeds 3 or more gives one."
+    elif lonely:
+        yield f"One seed gives no interval and no verdict: {_some(lonely)}."
+    if scores and (same := [v.label for v in others if v.scores(comparison.metric) == scores]):
+        yield (
+            f"{_some(same)} scored exactly as the baseline in every seed: the setting may have "
+            "had no effect."
+        )
+
+
+def _rates(comparison: Comparison) -> Iterator[str]:
+    if comparison.untuned:
+        yield (
+            "The learning rate is swept, but there are no validation prompts to choose it on, and "
+            "test prompts never choose. Every rate is listed as a variant of its own. Set "
+            "task.validation_share or task.validation_file to compare each at its best rate."
+        )
+    edge = [
+        f"{v.label} ({spell(v.settings[RATE])})"
+        for v in comparison.variants
+        if v.rates and v.counted and v.settings in (v.rates[0].settings, v.rates[-1].settings)
+    ]
+    if edge:
+        yield (
+            f"The best learning rate is at an end of the swept range for {_some(edge)}: a better "
+            "one may lie outside it."
+        )
+
+
+def _undeclared(comparison: Comparison) -> Iterator[str]:
+    keys = differing_keys(comparison.runs)
+    keys = [key for key in keys if why_it_differs(key, comparison) == "undeclared"]
+    for variant in comparison.variants:  # among a variant's seeds, nothing explains a difference
+        keys += [key for key in differing_keys(variant.runs) if not key.startswith(_HARMLESS)]
+    if keys:
+        yield f"The runs differ in more than the declared keys: {', '.join(dict.fromkeys(keys))}."
+
+
+def _budgets(comparison: Comparison) -> Iterator[str]:
+    baseline, *others = [variant for variant in comparison.variants if variant.counted] or [None]
+
+    def spent(variant: Variant, name: str) -> float:
+        return float(np.mean([run.budget()[name] for run in variant.counted]))
+
+    for name in ("rollouts", "updates"):
+        if baseline and (base := spent(baseline, name)) > 0:
+            ratios = {variant.label: spent(variant, name) / base for variant in others}
+            unequal = [
+                f"{k} ({r:.2f}×)" for k, r in ratios.items() if abs(r - 1) > _BUDGET_TOLERANCE
+            ]
+            if unequal:
+                yield (
+                    f"Budgets differ: {baseline.label} used {base:,.0f} {name}, unlike "
+                    f"{_some(unequal)}."
+                )
+
+
+def _inference(comparison: Comparison) -> Iterator[str]:
+    runs = [run for variant in comparison.variants for run in variant.counted if run.result]
+    keys = [key for key in differing_keys(runs) if key in _INFERENCE]
+    if len({identity(run.result.get("count")) for run in runs}) > 1:
+        keys.append("the number of test prompts")
+    if keys:
+        yield f"The runs were not evaluated alike: they differ in {', '.join(keys)}."
+
+
+def _alerts(comparison: Comparison) -> Iterator[str]:
+    """One message for each kind of alert, in the words of the first run that raised it."""
+    raised = collections.defaultdict(list)
+    for run in comparison.runs:
+        for alert in run.alerts:
+            raised[alert.kind].append((run.name, alert))
+    for (name, alert), *rest in raised.values():
+        others = list(dict.fromkeys(other for other, _ in rest if other != name))
+        where = f"{name}, step" if comparison.is_sweep else "Step"
+        also = f" Likewise in {_some(others)}." if others else ""
+        yield f"{where} {alert.step}: {alert.message.rstrip('.')}.{also}"
+
+
+def _damage(comparison: Comparison) -> Iterator[str]:
+    for run in comparison.runs:
+        yield from run.problems[:_LISTED]
+        if (more := len(run.problems) - _LISTED) > 0:
+            yield f"{run.directory.path} has {more} more damaged records"
+
+
+def _some(names: list[str]) -> str:
+    more = f" and {len(names) - _LISTED} more" if len(names) > _LISTED else ""
+    return "; ".join(names[:_LISTED]) + more

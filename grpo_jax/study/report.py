@@ -1,0 +1,99 @@
+"""Writes the report of a run or a sweep, and shows its conclusions in the terminal."""
+
+import dataclasses
+import os
+from pathlib import Path
+
+import rich.box
+import rich.console
+import rich.table
+import rich.text
+
+from grpo_jax import terminal
+from grpo_jax.errors import UsageError
+from grpo_jax.records import files
+from grpo_jax.study import figures, summaries, tables
+from grpo_jax.study.cautions import find_cautions
+from grpo_jax.study.charts import AXES, Chart, all_charts
+from grpo_jax.study.comparison import Comparison, compare
+from grpo_jax.study.runs import read_runs
+
+_FIGURES = ("learning", "learning_rates", "pass_at_k", "diagnostics", "pass_rates")
+_PANELS = 6  # of a figure; the page has every diagnostic
+_COLOURS = {"better": "bold green", "worse": "bold red", "baseline": "dim"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Report:
+    """Attributes:
+    page: The HTML file.
+    figure: The PNG of held-out scores over training, once there are any.
+    """
+
+    page: Path
+    figure: Path | None
+    verdicts: tables.Table
+    warnings: list[str]
+    comparison: Comparison
+
+
+def write_report(directory: str | os.PathLike[str], *, axis: str = "steps") -> Report:
+    """Writes `report.html`, `figures/`, `tables/` and a sweep's `results.csv` into `directory`.
+
+    Args:
+      directory: Of a run or a sweep, finished or not.
+      axis: What curves are drawn against: steps, rollouts or time.
+    """
+    if axis not in AXES:
+        raise UsageError(f"axis must be one of {', '.join(AXES)}, got {axis!r}")
+    path = Path(directory).expanduser().absolute()
+    comparison = compare(*read_runs(path))
+    made, charts = summaries.all_tables(comparison), all_charts(comparison)
+    if comparison.is_sweep:
+        files.write_whole(path / "results.csv", tables.to_csv(summaries.results_table(comparison)))
+    _write_tables(path / "tables", made)
+    _write_figures(path / "figures", charts, comparison, axis)
+    warnings = find_cautions(comparison)
+    figure = path / "figures" / "learning.png" if "learning" in charts else None
+    return Report(path / "report.html", figure, made["verdicts"], warnings, comparison)
+
+
+def show_report(report: Report) -> None:
+    """Prints the verdicts, the warnings and where to find the rest, on standard output."""
+    console = rich.console.Console(markup=False, highlight=False, emoji=False)
+    table = rich.table.Table(box=rich.box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for index, name in enumerate(report.verdicts.columns):
+        numeric = report.verdicts.is_numeric(index)
+        table.add_column(tables.show(name), justify="right" if numeric else "left", overflow="fold")
+    for row in report.verdicts.rows:
+        texts = list(map(tables.show, row))
+        table.add_row(*texts[:-1], rich.text.Text(texts[-1], _COLOURS.get(texts[-1], "")))
+    if not console.is_terminal:
+        console.width = 1000  # a log keeps each row on one line
+    console.print("", table, "", report.verdicts.caption, sep="\n")
+    lines = [f"warning: {warning}" for warning in report.warnings]
+    lines += [
+        "",
+        *([f"Figure: {report.figure}"] if report.figure else []),
+        f"Report: {report.page}",
+    ]
+    console.print(terminal.inert("\n".join(lines)), soft_wrap=True)
+
+
+def _write_tables(folder: Path, made: dict[str, tables.Table]) -> None:
+    with files.writing(folder):
+        folder.mkdir(exist_ok=True)
+    for name, table in made.items():
+        files.write_whole(folder / f"{name}.csv", tables.to_csv(table))
+        files.write_whole(folder / f"{name}.tex", tables.to_latex(table))
+
+
+def _write_figures(
+    folder: Path, charts: dict[str, list[Chart]], comparison: Comparison, axis: str
+) -> None:
+    with files.writing(folder):
+        folder.mkdir(exist_ok=True)
+    labels = [variant.label for variant in comparison.variants]
+    for name in _FIGURES:
+        if name in charts:
+            figures.write_figure(folder / name, charts[name][:_PANELS], labels, axis)

@@ -1,0 +1,182 @@
+"""Reads what runs have written so far. A damaged record is named, and the rest is kept."""
+
+import dataclasses
+import math
+import os
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from grpo_jax.errors import UsageError
+from grpo_jax.records.run import Line, Log, RunDirectory
+from grpo_jax.records.sweep import SweepDirectory, SweepEntry
+
+Columns = dict[str, np.ndarray]
+BUDGETS = ("rollouts", "tokens", "groups_accepted", "groups_discarded", "updates", "eval_rollouts")
+
+
+@dataclasses.dataclass
+class Run:
+    """One run, with its training log as columns so that hundreds fit in memory.
+
+    Attributes:
+      status: pending, running, interrupted, failed, finished or damaged.
+      document: Its config.json, or nothing.
+      config: Its settings by dotted key.
+      training: The numbers in metrics.jsonl, with NaN for gaps, and `seconds` since the start.
+      training_slices: The same for each slice, on the same steps.
+      by_pass_rate: The lists in metrics.jsonl, each summed over the run.
+      alerts: What its logs give cause to warn about.
+      problems: The records that could not be read.
+    """
+
+    directory: RunDirectory
+    name: str
+    settings: dict[str, Any]
+    seed: int | None
+    status: str = "pending"
+    error: str | None = None
+    document: dict[str, Any] = dataclasses.field(default_factory=dict)
+    config: dict[str, Any] = dataclasses.field(default_factory=dict)
+    summary: dict[str, Any] = dataclasses.field(default_factory=dict)
+    training: Columns = dataclasses.field(default_factory=dict)
+    training_slices: dict[str, Columns] = dataclasses.field(default_factory=dict)
+    by_pass_rate: Columns = dataclasses.field(default_factory=dict)
+    evaluations: list[Line] = dataclasses.field(default_factory=list)
+    validations: list[Line] = dataclasses.field(default_factory=list)
+    alerts: list[Any] = dataclasses.field(default_factory=list)
+    problems: list[str] = dataclasses.field(default_factory=list)
+
+    @property
+    def finished(self) -> bool:
+        return self.status == "finished"
+
+    @property
+    def step(self) -> int:
+        """The last step that was logged."""
+        return int(self.training["step"][-1]) if len(self.training.get("step", ())) else 0
+
+    @property
+    def result(self) -> Line:
+        """The test scores of the selected checkpoint; until the run finishes, the latest."""
+        return self._selected(self.evaluations)
+
+    @property
+    def validation(self) -> Line:
+        return self._selected(self.validations)
+
+    def _selected(self, lines: list[Line]) -> Line:
+        if self.finished:
+            lines = [line for line in lines if line["step"] == self.summary.get("selected_step")]
+        return lines[-1] if lines else {}
+
+    def columns(self, log: Log) -> Columns:
+        if log == "metrics":
+            return self.training
+        table = _columns(self.evaluations if log == "eval" else self.validations)
+        steps, seconds = (np.append(0, self.training.get(k, ())) for k in ("step", "seconds"))
+        return table | {"seconds": np.interp(table["step"], steps, seconds)}
+
+    def budget(self) -> dict[str, float]:
+        """What was spent. A summary is only up to date once its run has finished."""
+        if self.finished:
+            spent = {name: number(self.summary.get(name)) for name in BUDGETS}
+        else:
+            spent = {name: _last(self.training.get(f"total_{name}")) for name in BUDGETS}
+            for name in ("groups_accepted", "groups_discarded"):
+                spent[name] = float(np.sum(self.training.get(name, math.nan)))
+            sizes = _columns(self.evaluations + self.validations)
+            spent["eval_rollouts"] = float(np.sum(sizes.get("count", 0) * sizes.get("samples", 0)))
+        return {"steps": self.step, **spent, "seconds": _last(self.training.get("seconds"))}
+
+
+def number(value: Any) -> float:
+    """A logged value as a float: NaN if it is missing or is anything else."""
+    return float(value) if type(value) in (int, float) and abs(value) < 1e300 else math.nan
+
+
+def mapping(value: Any) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {}
+
+
+def read_runs(directory: str | os.PathLike[str]) -> tuple[list[Run], bool]:
+    """Returns the runs in a sweep's or a run's directory, and whether it is a sweep's."""
+    sweep, run = SweepDirectory(directory), RunDirectory(directory)
+    if sweep.exists():
+        if not (entries := sweep.read()):
+            raise UsageError(f"{sweep.path} is a sweep with no runs")
+        return [_read(sweep.run(entry), entry) for entry in entries], True
+    if not run.path.is_dir():
+        raise UsageError(f"{run.path} is not a directory")
+    if not (run.path / "config.json").exists():
+        raise UsageError(f"{run.path} is not a run or a sweep: it has no config.json or sweep.json")
+    return [_read(run, None)], False
+
+
+def _read(directory: RunDirectory, entry: SweepEntry | None) -> Run:
+    run = Run(directory, directory.path.name, {}, None)
+
+    def sound(read: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            return read(*arguments)
+        except (UsageError, OSError) as error:
+            run.problems.append(str(error))
+            return None
+
+    run.document = sound(directory.read_config) or {}
+    run.config = _flatten(run.document.get("config", {}))
+    summary = sound(directory.read_summary)
+    run.summary = summary or {}
+    started = "running" if run.document else "pending"
+    run.status = "damaged" if summary is None else str(run.summary.get("status", started))
+    run.error, run.seed = run.summary.get("error"), run.config.get("seed")
+    if entry:
+        run.name, run.settings, run.seed = entry.name, entry.settings, entry.seed
+        if entry.error and not run.finished:
+            run.status, run.error = "failed", entry.error
+
+    lines = sound(directory.read, "metrics", run.problems) or []
+    run.evaluations = sound(directory.read, "eval", run.problems) or []
+    run.validations = sound(directory.read, "validation", run.problems) or []
+    if run.finished and not run.result and mapping(run.summary.get("eval")).get("step") is not None:
+        run.evaluations.append(run.summary["eval"])  # the summary holds a copy of the lost line
+    _add_training(run, lines)
+    return run
+
+
+def _add_training(run: Run, lines: list[Line]) -> None:
+    run.training = _columns(lines)
+    run.training["seconds"] = np.nancumsum(run.training.get("step_seconds", np.zeros(len(lines))))
+    slices = [mapping(line.get("slices")) for line in lines]
+    for name in sorted(set().union(*slices)):
+        table = _columns([mapping(step.get(name)) for step in slices])
+        run.training_slices[name] = table | {"step": run.training["step"]}
+    for key in ("advantage_mass", "pass_rate_groups"):
+        rows = [line[key] for line in lines if isinstance(line.get(key), list)]
+        if rows := [list(map(number, row)) for row in rows if len(row) == len(rows[0])]:
+            run.by_pass_rate[key] = np.nansum(rows, axis=0)
+
+
+def _columns(lines: list[Line]) -> Columns:
+    table = {"step": np.zeros(0)}
+    for name in dict.fromkeys(name for line in lines for name in line):
+        column = np.array([number(line.get(name)) for line in lines])
+        if not np.isnan(column).all():
+            table[name] = column
+    return table
+
+
+def _last(column: np.ndarray | None) -> float:
+    return float(column[-1]) if column is not None and len(column) else math.nan
+
+
+def _flatten(nested: dict[str, Any]) -> dict[str, Any]:
+    """As `grpo_jax.config.flatten`, whose module imports JAX."""
+    flat = {}
+    for name, value in nested.items():
+        if isinstance(value, dict):
+            flat |= {f"{name}.{key}": item for key, item in value.items()}
+        else:
+            flat[name] = value
+    return flat

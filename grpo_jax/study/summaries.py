@@ -1,0 +1,144 @@
+"""The tables of a report."""
+
+from typing import Any
+
+import numpy as np
+
+from grpo_jax.study import cautions
+from grpo_jax.study.comparison import RATE, Comparison, Variant, spell
+from grpo_jax.study.results import result_rows
+from grpo_jax.study.runs import BUDGETS, mapping, number
+from grpo_jax.study.statistics import estimate
+from grpo_jax.study.tables import Table
+
+_SLICE_DIAGNOSTICS = ("reward", "informative_share", "all_failed_share", "all_solved_share",
+                      "completion_length", "truncated_share", "duplicate_share")  # fmt: skip
+_REASONS = {
+    "varied": "varied by the sweep",
+    "recipe": "set by the recipe",
+    "follows": "follows from a varied key",
+    "harmless": "does not change what is learned",
+    "undeclared": "not declared",
+}
+
+
+def all_tables(comparison: Comparison) -> dict[str, Table]:
+    """By name, leaving out those with nothing to say."""
+    makers = (_verdicts, _rates, _pass_at_k, _slices, _training_slices, _budgets, _differences)
+    return {table.name: table for make in makers if (table := make(comparison)).rows}
+
+
+def results_table(comparison: Comparison) -> Table:
+    rows = result_rows(comparison.runs)
+    return Table("results", list(rows[0]), [list(row.values()) for row in rows])
+
+
+def _verdicts(comparison: Comparison) -> Table:
+    metric, metrics = comparison.metric, comparison.headline_metrics()
+    rows = []
+    for variant in comparison.variants:
+        row: dict[str, Any] = {"variant" if comparison.is_sweep else "run": variant.label}
+        if comparison.tuned:
+            row["learning rate"] = variant.settings[RATE] if variant.counted else None
+        row["seeds"] = len(variant.scores(metric))
+        row |= {name: variant.estimate(name) for name in metrics}
+        if comparison.family:
+            verdict = variant.difference.verdict if variant.difference else "no result"
+            row[f"{metric} difference"] = variant.difference
+            row["verdict"] = "baseline" if variant is comparison.variants[0] else verdict
+        rows.append(row)
+    caption = "Held-out scores" + (
+        ": means over seeds, with 95% intervals." if comparison.is_sweep else "."
+    )
+    if comparison.family:
+        corrected = f", corrected for {comparison.family} comparisons" * (comparison.family > 1)
+        caption += f" Differences from the baseline are paired by seed{corrected}."
+    if comparison.tuned:
+        caption += " Each variant is at its best learning rate on validation prompts."
+    return Table("verdicts", list(rows[0]), [list(row.values()) for row in rows], caption)
+
+
+def _rates(comparison: Comparison) -> Table:
+    metric = comparison.metric
+    rows = [
+        [
+            variant.label,
+            rate.settings[RATE],
+            len(rate.scores(metric, validation=True)),
+            rate.estimate(metric, validation=True),
+            "chosen" if rate.settings == variant.settings and variant.counted else "",
+        ]
+        for variant in comparison.variants
+        for rate in variant.rates
+    ]
+    columns = ["variant", "learning rate", "seeds", f"validation {metric}", "choice"]
+    return Table("learning_rates", columns, rows, "Test prompts play no part in this choice.")
+
+
+def _pass_at_k(comparison: Comparison) -> Table:
+    rows = [
+        [variant.label, k, variant.estimate(f"pass@{k}"), variant.estimate(f"maj@{k}")]
+        for variant in comparison.variants
+        for k in comparison.sizes()
+        if variant.estimate(f"pass@{k}")
+    ]
+    return Table("pass_at_k", ["variant", "k", "pass@k", "majority vote"], rows)
+
+
+def slice_order(name: str) -> tuple[Any, ...]:
+    """Puts 8 before 10."""
+    head = name.rstrip("0123456789")
+    return head, len(name), name
+
+
+def _slices(comparison: Comparison) -> Table:
+    metrics = comparison.headline_metrics() + [f"maj@{k}" for k in comparison.sizes()[1:][-1:]]
+    rows = []
+    for variant in comparison.variants:
+        slices = [mapping(run.result.get("slices")) for run in variant.counted]
+        for name in set().union(*slices):
+            lines = [mapping(by_name[name]) for by_name in slices if name in by_name]
+            scores = [estimate([number(line.get(metric)) for line in lines]) for metric in metrics]
+            rows.append([name, variant.label, lines[0].get("count"), *scores])
+    rows.sort(key=lambda row: slice_order(row[0]))
+    caption = "Held-out scores. These intervals are not corrected for the number of slices."
+    return Table("slices", ["slice", "variant", "prompts", *metrics], rows, caption)
+
+
+def _training_slices(comparison: Comparison) -> Table:
+    def mean(variant: Variant, name: str, key: str) -> float | None:
+        tables = (run.training_slices.get(name, {}) for run in variant.runs)
+        found = estimate([np.nanmean(table[key]) for table in tables if key in table])
+        return found.mean if found else None
+
+    rows: list[list[Any]] = [
+        [name, variant.label, *(mean(variant, name, key) for key in _SLICE_DIAGNOSTICS)]
+        for variant in comparison.variants
+        for name in set().union(*(run.training_slices for run in variant.runs))
+    ]
+    rows.sort(key=lambda row: slice_order(row[0]))
+    columns = ["slice", "variant", *(key.replace("_", " ") for key in _SLICE_DIAGNOSTICS)]
+    return Table("training_slices", columns, rows, "Training prompts: means over steps and seeds.")
+
+
+def _budgets(comparison: Comparison) -> Table:
+    names, rows = ("steps", *BUDGETS, "seconds"), []
+    for variant in comparison.variants:
+        if runs := variant.counted or [run for run in variant.runs if run.step]:
+            budgets = [run.budget() for run in runs]
+            means = [float(np.mean([budget[name] for budget in budgets])) for name in names]
+            rows.append([variant.label, *means])
+    columns = ["variant", *(name.replace("_", " ") for name in names)]
+    return Table("budgets", columns, rows, "Per run. Tokens are those sampled for training.")
+
+
+def _differences(comparison: Comparison) -> Table:
+    rows = []
+    described = [(run, cautions.described(run)) for run in comparison.runs if run.config]
+    for key in cautions.differing_keys(comparison.runs):
+        holders: dict[str, list[str]] = {}
+        for run, table in described:
+            holders.setdefault(spell(table.get(key)), []).append(run.name)
+        reason = _REASONS[cautions.why_it_differs(key, comparison)]
+        rows += [[key, value, len(names), names[0], reason] for value, names in holders.items()]
+    return Table("config_differences", ["setting", "value", "runs", "first run", "why"], rows)

@@ -1,0 +1,91 @@
+"""One table type, and its forms as text, CSV and LaTeX. In each, users' text stays text."""
+
+import csv
+import dataclasses
+import io
+import math
+import re
+from typing import Any
+
+from grpo_jax import terminal
+from grpo_jax.study.comparison import spell
+from grpo_jax.study.statistics import Difference, Estimate
+
+_FORMULA = re.compile(r"[\t\n]|\s*[=+\-@＝＋－＠]")
+_NEGATIVE = re.compile(r"-(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+_LATEX = str.maketrans(
+    {char: f"\\{char}" for char in "&%$#_{}"}
+    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
+    | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "\n": " "}
+    | {"[": "{[}", "]": "{]}", "*": "{*}"}  # at the start of a row, these would be options of \\
+    | {"±": r"$\pm$", "×": r"$\times$", "–": "--", "−": "$-$"}
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Table:
+    """Cells are text, numbers, estimates or None. `name` is the stem of its files."""
+
+    name: str
+    columns: list[str]
+    rows: list[list[Any]]
+    caption: str = ""
+
+    def is_numeric(self, column: int) -> bool:
+        return not any(isinstance(row[column], str) for row in self.rows)
+
+
+def show(cell: Any) -> str:
+    """A cell for people to read."""
+    if isinstance(cell, Difference):
+        ends = "" if cell.margin is None else " [{}, {}]".format(*map(_signed, cell.bounds))
+        return _signed(cell.mean) + ends
+    if isinstance(cell, Estimate):
+        return f"{cell.mean:.3f}" + ("" if cell.margin is None else f" ± {cell.margin:.3f}")
+    if _missing(cell):
+        return "–"
+    if isinstance(cell, float):
+        return f"{cell:,.0f}" if abs(cell) >= 100 else f"{cell:.3g}"
+    return f"{cell:,}" if type(cell) is int else terminal.inert(spell(cell))
+
+
+def to_csv(table: Table) -> str:
+    """Numbers keep all their digits. An estimate takes three columns: its mean, low and high."""
+    wide = [any(isinstance(r[i], Estimate) for r in table.rows) for i in range(len(table.columns))]
+    lines: list[list[Any]] = [[] for _ in range(len(table.rows) + 1)]
+    for i, name in enumerate(table.columns):
+        lines[0] += [name, f"{name} low", f"{name} high"] if wide[i] else [name]
+        for line, row in zip(lines[1:], table.rows, strict=True):
+            cell = row[i]
+            line += ([cell.mean, *cell.bounds] if cell else [None] * 3) if wide[i] else [cell]
+    text = io.StringIO()
+    csv.writer(text).writerows(map(_csv_cell, line) for line in lines)
+    return text.getvalue()
+
+
+def to_latex(table: Table) -> str:
+    """A `tabular` for the booktabs package."""
+    alignment = "".join("r" if table.is_numeric(i) else "l" for i in range(len(table.columns)))
+    head, *body = (
+        " & ".join(show(cell).translate(_LATEX) for cell in row) + r" \\"
+        for row in [table.columns, *table.rows]
+    )
+    lines = [rf"\begin{{tabular}}{{{alignment}}}", r"\toprule", head, r"\midrule", *body]
+    return "\n".join([*lines, r"\bottomrule", r"\end{tabular}", ""])
+
+
+def _missing(cell: Any) -> bool:
+    return cell is None or (isinstance(cell, float) and math.isnan(cell))
+
+
+def _signed(value: Any) -> str:
+    return f"{value:+.3f}".replace("-", "−")
+
+
+def _csv_cell(cell: Any) -> Any:
+    if _missing(cell):
+        return ""
+    if type(cell) in (int, float):
+        return cell
+    text = terminal.inert(cell if isinstance(cell, str) else spell(cell))
+    return f"'{text}" if _FORMULA.match(text) and not _NEGATIVE.fullmatch(text) else text
