@@ -1,13 +1,17 @@
 """Everything that a run writes down and tells the user as it goes."""
 
+import contextlib
 import dataclasses
 import time
+from collections.abc import Iterator
 from typing import Any
 
 from grpo_jax import terminal
+from grpo_jax.records import dashboards
+from grpo_jax.records.alerts import Alert, Watcher
 from grpo_jax.records.audit import AuditWriter
 from grpo_jax.records.batch import Batch
-from grpo_jax.records.run import Line, RunDirectory
+from grpo_jax.records.run import LOGS, Line, Log, RunDirectory
 from grpo_jax.training.config import RunConfig
 from grpo_jax.training.state import Progress
 
@@ -25,8 +29,17 @@ class Journal:
     def __init__(self, run: RunDirectory, config: RunConfig, resumed: int | None) -> None:
         self._run, self._config, self.step = run, config, resumed or 0
         run.rewind(-1 if resumed is None else resumed)
-        self._audit = AuditWriter(run.audit, self.step)
-        self._evaluations = {log: run.read(log) for log in ("eval", "validation")}
+        history = {log: run.read(log) for log in LOGS}
+        self._evaluations = {log: history[log] for log in LOGS if log != "metrics"}
+        self._watcher = Watcher(dataclasses.asdict(config))
+        self._watcher.replay(history["metrics"], history["eval"])  # these alerts were shown before
+        self._dashboards: list[dashboards.Dashboard] = []
+        with contextlib.ExitStack() as stack:
+            self._audit = AuditWriter(run.audit, self.step)
+            stack.callback(self._audit.close)
+            for dashboard in _open_dashboards(run, config, history):
+                self._dashboards.append(stack.enter_context(contextlib.closing(dashboard)))
+            self._open = stack.pop_all()
         self._told: set[str] = set()
         self._smoothed: dict[str, float] = {}
         self.start_clock()
@@ -44,8 +57,9 @@ class Journal:
         line = {"step": progress.step} | line | _totals(progress)
         line |= {f"logged/{name}": value for name, value in from_rewards.items()}
         line["step_seconds"] = self._clock - before
-        self._run.append("metrics", line)
+        self._append("metrics", line)
         self.step = progress.step
+        _warn(self._watcher.on_step(line))
         rollout, accepted = self._config.rollout, int(batch.accepted.sum())
         if line["updates_skipped"]:
             self._tell_once("finite", "a gradient was not finite, so its update was skipped")
@@ -72,7 +86,9 @@ class Journal:
 
     def log_evaluation(self, log: Any, line: Line, progress: Progress) -> None:
         line |= _totals(progress)
-        self._run.append(log, line)
+        self._append(log, line)
+        if log == "eval":
+            _warn(self._watcher.on_evaluation(line))
         self._evaluations[log].append({k: v for k, v in line.items() if k != "slices"})
 
     @property
@@ -89,7 +105,7 @@ class Journal:
         self._run.sync()
 
     def close(self) -> None:
-        self._audit.close()
+        self._open.close()
 
     def summary(self, progress: Progress) -> dict[str, Any]:
         """The budget spent, and the evaluation of the checkpoint that stands for the run."""
@@ -103,10 +119,29 @@ class Journal:
             "eval": {k: v for k, v in chosen[-1].items() if k != "slices"} if chosen else None,
         }
 
+    def _append(self, log: Log, line: Line) -> None:
+        self._run.append(log, line)
+        for dashboard in self._dashboards:
+            dashboard.write(log, line)
+
     def _tell_once(self, topic: str, message: str) -> None:
         if topic not in self._told:
             self._told.add(topic)
             terminal.say(f"warning: step {self.step}: {message}. metrics.jsonl shows any repeats")
+
+
+def _open_dashboards(
+    run: RunDirectory, config: RunConfig, history: dict[Log, list[Line]]
+) -> Iterator[dashboards.Dashboard]:
+    if config.logging.tensorboard:
+        yield dashboards.TensorBoard(run.path / "tensorboard", history)
+    if project := config.logging.wandb_project:
+        yield dashboards.WeightsAndBiases(run.path, project, dataclasses.asdict(config), history)
+
+
+def _warn(alerts: list[Alert]) -> None:
+    for alert in alerts:
+        terminal.say(f"warning: step {alert.step}: {alert.message}")
 
 
 def _totals(progress: Progress) -> dict[str, int]:
