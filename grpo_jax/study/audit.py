@@ -1,0 +1,242 @@
+"""Verifies a run: replays its arithmetic from the audit record, and compares with what it stored.
+
+Each stage starts from the stored result of the one before, so that a mismatch names its source.
+"""
+
+import collections
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from grpo_jax.config import from_dict
+from grpo_jax.errors import UsageError
+from grpo_jax.records.audit import read_batches, recorded_steps
+from grpo_jax.records.batch import Batch
+from grpo_jax.records.run import LOGS, Line, RunDirectory
+from grpo_jax.rollout import collect
+from grpo_jax.rollout.diagnostics import batch_statistics
+from grpo_jax.training.checkpoints import saved_steps
+from grpo_jax.training.config import RunConfig
+
+_FLOAT32: dict[str, Any] = {"rtol": 1e-5, "atol": 1e-6}  # processors round differently
+_FLOAT64 = {"rel_tol": 1e-9, "abs_tol": 1e-12}
+_TOTALS = ("rollouts", "tokens", "updates")
+
+
+@dataclasses.dataclass
+class Verification:
+    """Attributes:
+    steps: How many were replayed.
+    problems: Every mismatch and missing piece; empty if the run verifies.
+    """
+
+    finished: bool = False
+    steps: int = 0
+    groups: int = 0
+    rollouts: int = 0
+    problems: list[str] = dataclasses.field(default_factory=list)
+
+
+def verify(run: RunDirectory, step: int | None = None) -> Verification:
+    """Checks a whole run, or one step of it.
+
+    An unfinished run must be complete up to its last checkpoint. After that, its log and its
+    record may each be ahead of the other, and the steps that both hold are checked.
+    """
+    document = run.require_config()
+    config, result = from_dict(document["config"]), Verification()
+    problems = result.problems
+    summary = _read_summary(run, problems)
+    result.finished = summary.get("status") == "finished"
+    due = config.steps if result.finished else max(saved_steps(run.checkpoints), default=0)
+    logs = {log: _by_step(run, log, problems) for log in LOGS}
+    metrics, recorded = logs["metrics"], recorded_steps(run.audit)
+    last = max(due, min(max(metrics, default=0), max(recorded, default=0)))
+    if step is not None and not 1 <= step <= last:
+        raise UsageError(f"--step {step}: {run.path} has {last} steps to verify")
+    wanted = range(1, last + 1) if step is None else range(step, step + 1)
+
+    components = tuple(document.get("code", {}).get("rewards", ()))
+    spent: collections.Counter[str] = collections.Counter()
+    replayed = set()
+    for number, batch in read_batches(run.audit, steps=wanted, problems=problems):
+        line = metrics.get(number)
+        costs = _costs(config, batch, line or {})
+        found = list(_check_shape(config, components, batch)) or [*_check_credit(config, batch)]
+        if line is not None:
+            before = metrics.get(number - 1) if number > 1 else {f"total_{n}": 0 for n in _TOTALS}
+            found += _check_line(config, batch, line, before, costs)
+        problems += [f"step {number}: {problem}" for problem in found]
+        spent.update(costs)
+        replayed.add(number)
+    result.steps, result.rollouts = len(replayed), spent["rollouts"]
+    result.groups = spent["groups_accepted"] + spent["groups_discarded"]
+
+    for path, held in ((run.audit, replayed), (run.log_path("metrics"), metrics)):
+        problems += [f"{path} lacks {gap}" for gap in _spans(s for s in wanted if s not in held)]
+    if step is None:
+        problems += _check_evaluations(config, logs, result.finished)
+    if step is None and result.finished:
+        beyond = sorted(s for s in {*recorded, *metrics} if s > last)
+        problems += [f"{span}: recorded after the run's last step" for span in _spans(beyond)]
+        problems += _check_summary(summary, logs, last, spent if len(replayed) == last else {})
+    return result
+
+
+def _read_summary(run: RunDirectory, problems: list[str]) -> dict[str, Any]:
+    try:
+        summary = run.read_summary()
+    except UsageError as error:
+        problems.append(str(error))
+        return {}
+    if not summary:
+        problems.append(f"{run.path} lacks summary.json")
+    return summary
+
+
+def _by_step(run: RunDirectory, log: Any, problems: list[str]) -> dict[int, Line]:
+    lines = run.read(log, problems)
+    for earlier, later in itertools.pairwise(line["step"] for line in lines):
+        if later <= earlier:
+            problems.append(f"{run.log_path(log)}: step {later} follows step {earlier}")
+    return {line["step"]: line for line in lines}
+
+
+def _costs(config: RunConfig, batch: Batch, line: Line) -> dict[str, int]:
+    accepted, skipped = int(batch.accepted.sum()), line.get("updates_skipped")
+    skipped = skipped if isinstance(skipped, int) else 0
+    return {
+        "rollouts": len(batch.group),
+        "tokens": int(batch.length.sum()),
+        "groups_accepted": accepted,
+        "groups_discarded": len(batch.outcome) - accepted,
+        "updates": min(config.update.minibatches, accepted) * config.update.epochs - skipped,
+        "updates_skipped": skipped,
+    }
+
+
+def _check_shape(config: RunConfig, components: tuple[str, ...], batch: Batch) -> Iterator[str]:
+    """Whether the batch is one that these settings sample."""
+    rollout, limit = config.rollout, config.rollout.max_new_tokens
+    if batch.components != components:
+        yield f"the reward components are {batch.components}, but config.json has {components}"
+    if batch.tokens.shape[1] != limit or (batch.length[batch.finish == "length"] != limit).any():
+        yield f"the rollouts were not sampled with rollout.max_new_tokens={limit}"
+    sizes = collections.Counter(zip(batch.group.tolist(), batch.round.tolist(), strict=True))
+    for (group, _), size in sizes.items():
+        if size != rollout.group_size:
+            yield f"group {group} has {size} rollouts of a round, not {rollout.group_size}"
+    draws = len({number for _, number in sizes}) if rollout.flat_groups == "resample" else 1
+    if len(batch.outcome) != draws * rollout.prompts_per_step:
+        yield f"it has {len(batch.outcome)} groups, not {draws * rollout.prompts_per_step}"
+    if config.shaping.kl_coef and batch.ref_logp is None:
+        yield "it lacks ref_logp, which shaping.kl_coef needs"
+    if rollout.score_twice and batch.rescored is None:
+        yield "it lacks the second scoring of rollout.score_twice"
+
+
+def _check_credit(config: RunConfig, batch: Batch) -> Iterator[str]:
+    yield from _differences(batch, collect.shaped(batch, config.shaping), "reward")
+    outcome = collect.judged(batch, config.rollout).outcome
+    for group in np.flatnonzero(outcome != batch.outcome)[:1]:
+        yield f"group {group} is stored as {batch.outcome[group]}, but replays as {outcome[group]}"
+    real = np.arange(batch.tokens.shape[1]) < batch.length[:, None]
+    blank = batch.replace(advantage=np.zeros_like(batch.reward), mask=real)
+    try:
+        credited = collect.credited(blank, config.advantage, config.shaping)
+    except UsageError as error:
+        yield f"its advantages cannot be replayed: {error}"
+        return
+    yield from _differences(batch, credited, "advantage")
+    yield from _differences(batch, credited, "mask")
+
+
+def _differences(batch: Batch, replay: Batch, name: str) -> Iterator[str]:
+    stored, replayed = getattr(batch, name), getattr(replay, name)
+    if stored.shape != replayed.shape:
+        yield f"{name} is stored with shape {stored.shape}, but replays as {replayed.shape}"
+        return
+    wrong = np.argwhere(~np.isclose(stored, replayed, equal_nan=True, **_FLOAT32))
+    if len(wrong):
+        first, rows = tuple(wrong[0]), len(set(wrong[:, 0]))
+        group = batch.group[first[0]]
+        place = first[0] - np.searchsorted(batch.group, group)
+        yield (
+            f"group {group}, rollout {place}: {name} is stored as {stored[first]:g}, but replays "
+            f"as {replayed[first]:g}" + (f" ({rows} rollouts differ)" if rows > 1 else "")
+        )
+
+
+def _check_line(
+    config: RunConfig, batch: Batch, line: Line, before: Line | None, costs: dict[str, int]
+) -> list[str]:
+    expected = batch_statistics(batch, config.eval.success, mixed=len(config.task.mix) > 1)
+    for name in _TOTALS:
+        if isinstance(total := (before or {}).get(f"total_{name}"), int):
+            expected[f"total_{name}"] = total + costs[name]
+    found = list(_mismatches("metrics.jsonl", line, expected))
+    found += [
+        f"metrics.jsonl lacks {name}"
+        for name in ("loss", "kl", "clip_fraction", "grad_norm", "updates_skipped")
+        if name not in line
+    ]
+    return found
+
+
+def _check_evaluations(
+    config: RunConfig, logs: dict[Any, dict[int, Line]], finished: bool
+) -> Iterator[str]:
+    """Held-out rollouts are not recorded, so only the lines' presence and budgets are checked."""
+    for log in filter(logs.get, ("eval", "validation")):  # a lost log shows in the summary's budget
+        for step in sorted({0, config.steps} - logs[log].keys()) if finished else ():
+            yield f"{log}.jsonl lacks step {step}"
+        for step in sorted(logs[log].keys() & logs["metrics"].keys()):
+            totals = {f"total_{n}": logs["metrics"][step].get(f"total_{n}") for n in _TOTALS}
+            yield from _mismatches(f"step {step}: {log}.jsonl", logs[log][step], totals, "metrics")
+
+
+def _check_summary(
+    summary: dict[str, Any], logs: dict[Any, dict[int, Line]], last: int, spent: dict[str, int]
+) -> Iterator[str]:
+    yield from _mismatches("summary.json", summary, {"step": last} | dict(spent))
+    lines = [*logs["eval"].values(), *logs["validation"].values()]
+    chosen = logs["eval"].get(summary.get("selected_step", last))
+    expected = {
+        "eval_rollouts": sum(line.get("count", 0) * line.get("samples", 0) for line in lines),
+        "eval": chosen and {key: value for key, value in chosen.items() if key != "slices"},
+    }
+    yield from _mismatches("summary.json", summary, expected, "evaluation log")
+
+
+def _mismatches(
+    where: str, stored: dict[str, Any], expected: dict[str, Any], source: str = "record"
+) -> Iterator[str]:
+    for key, value in expected.items():
+        if key not in stored:
+            yield f"{where} lacks {key}"
+        elif isinstance(value, dict) and isinstance(stored[key], dict):
+            yield from _mismatches(f"{where}, {key}", stored[key], value, source)
+            for extra in sorted(stored[key].keys() - value.keys()):
+                yield f"{where}, {key} has {extra}, but the {source} does not"
+        elif not _same(stored[key], value):
+            yield f"{where} has {key} {stored[key]}, but the {source} gives {value}"
+
+
+def _same(stored: Any, value: Any) -> bool:
+    if isinstance(value, list) and isinstance(stored, list):
+        return len(stored) == len(value) and all(map(_same, stored, value))
+    if isinstance(value, float) and not math.isfinite(value):
+        return stored is None
+    if isinstance(value, float) and isinstance(stored, int | float):
+        return math.isclose(stored, value, **_FLOAT64)
+    return stored == value
+
+
+def _spans(steps: Iterable[int]) -> Iterator[str]:
+    for _, pairs in itertools.groupby(enumerate(steps), lambda pair: pair[1] - pair[0]):
+        first, *rest = (step for _, step in pairs)
+        yield f"steps {first} to {rest[-1]}" if rest else f"step {first}"
