@@ -16,7 +16,9 @@ from grpo_jax.study import figures, summaries, tables
 from grpo_jax.study.cautions import find_cautions
 from grpo_jax.study.charts import AXES, Chart, all_charts
 from grpo_jax.study.comparison import Comparison, compare
+from grpo_jax.study.page import render_page
 from grpo_jax.study.runs import read_runs
+from grpo_jax.study.samples import sample_groups
 
 _FIGURES = ("learning", "learning_rates", "pass_at_k", "diagnostics", "pass_rates")
 _PANELS = 6  # of a figure; the page has every diagnostic
@@ -53,7 +55,18 @@ def write_report(directory: str | os.PathLike[str], *, axis: str = "steps") -> R
         files.write_whole(path / "results.csv", tables.to_csv(summaries.results_table(comparison)))
     _write_tables(path / "tables", made)
     _write_figures(path / "figures", charts, comparison, axis)
-    warnings = find_cautions(comparison)
+    samples = sample_groups(comparison)
+    warnings = find_cautions(comparison)  # once the samples' records have been tried too
+    page = render_page(
+        comparison,
+        title=path.resolve().name,
+        made={name: table for name, table in made.items() if table.rows},
+        charts=charts,
+        samples=samples,
+        warnings=warnings,
+        axis=axis,
+    )
+    files.write_whole(path / "report.html", page)
     figure = path / "figures" / "learning.png" if "learning" in charts else None
     return Report(path / "report.html", figure, made["verdicts"], warnings, comparison)
 
@@ -83,9 +96,12 @@ def show_report(report: Report) -> None:
 def _write_tables(folder: Path, made: dict[str, tables.Table]) -> None:
     with files.writing(folder):
         folder.mkdir(exist_ok=True)
-    for name, table in made.items():
-        files.write_whole(folder / f"{name}.csv", tables.to_csv(table))
-        files.write_whole(folder / f"{name}.tex", tables.to_latex(table))
+        for name, table in made.items():
+            for suffix, convert in (("csv", tables.to_csv), ("tex", tables.to_latex)):
+                if table.rows:
+                    files.write_whole(folder / f"{name}.{suffix}", convert(table))
+                else:  # an earlier report's would mislead
+                    (folder / f"{name}.{suffix}").unlink(missing_ok=True)
 
 
 def _write_figures(

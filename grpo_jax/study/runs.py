@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from grpo_jax.errors import UsageError
+from grpo_jax.records.alerts import Alert, find_alerts
 from grpo_jax.records.run import Line, Log, RunDirectory
 from grpo_jax.records.sweep import SweepDirectory, SweepEntry
 
@@ -45,7 +46,7 @@ class Run:
     by_pass_rate: Columns = dataclasses.field(default_factory=dict)
     evaluations: list[Line] = dataclasses.field(default_factory=list)
     validations: list[Line] = dataclasses.field(default_factory=list)
-    alerts: list[Any] = dataclasses.field(default_factory=list)
+    alerts: list[Alert] = dataclasses.field(default_factory=list)
     problems: list[str] = dataclasses.field(default_factory=list)
 
     @property
@@ -142,6 +143,7 @@ def _read(directory: RunDirectory, entry: SweepEntry | None) -> Run:
     if run.finished and not run.result and mapping(run.summary.get("eval")).get("step") is not None:
         run.evaluations.append(run.summary["eval"])  # the summary holds a copy of the lost line
     _add_training(run, lines)
+    run.alerts = find_alerts(run.document.get("config", {}), lines, run.evaluations)
     return run
 
 
@@ -161,7 +163,9 @@ def _add_training(run: Run, lines: list[Line]) -> None:
 def _columns(lines: list[Line]) -> Columns:
     table = {"step": np.zeros(0)}
     for name in dict.fromkeys(name for line in lines for name in line):
-        column = np.array([number(line.get(name)) for line in lines])
+        values = (line.get(name) for line in lines)
+        column = np.array([value if type(value) is float else number(value) for value in values])
+        column[np.isinf(column)] = np.nan
         if not np.isnan(column).all():
             table[name] = column
     return table

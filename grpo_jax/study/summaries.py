@@ -23,9 +23,9 @@ _REASONS = {
 
 
 def all_tables(comparison: Comparison) -> dict[str, Table]:
-    """By name, leaving out those with nothing to say."""
+    """By name. One with nothing to say has no rows."""
     makers = (_verdicts, _rates, _pass_at_k, _slices, _training_slices, _budgets, _differences)
-    return {table.name: table for make in makers if (table := make(comparison)).rows}
+    return {table.name: table for table in (make(comparison) for make in makers)}
 
 
 def results_table(comparison: Comparison) -> Table:

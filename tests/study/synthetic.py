@@ -1,0 +1,101 @@
+"""Runs and sweeps with chosen scores, written through the real record classes without training."""
+
+from pathlib import Path
+
+import numpy as np
+
+from grpo_jax.records.audit import AuditWriter
+from grpo_jax.records.batch import ACCEPTED, Batch, objects
+from grpo_jax.records.run import RunDirectory
+from grpo_jax.records.sweep import SweepDirectory, SweepEntry
+from grpo_jax.rollout.diagnostics import batch_statistics
+
+NORM, RATE = "advantage.normalization", "optimizer.learning_rate"
+
+
+def make_batch(text="RRDD", name="short"):
+    """A flat group, then an informative one, of two rollouts each."""
+    reward = np.array([0, 0, 0, 1], np.float32)
+    return Batch(
+        components=(name,),
+        prompt_id=objects(["flat", "mixed"]),
+        prompt=objects([f"first {text}", f"second {text}"]),
+        prompt_tokens=objects([np.array([1, 2], np.int32)] * 2),
+        task=objects(["maze"] * 2),
+        slice=objects([name, "long"]),
+        weights=np.ones((2, 1), np.float32),
+        correctness=np.zeros(2, np.int32),
+        outcome=objects([ACCEPTED] * 2),
+        group=np.array([0, 0, 1, 1], np.int32),
+        round=np.zeros(4, np.int32),
+        text=objects(["L", "U", "D", text]),
+        answer=objects(["L", "U", "D", text]),
+        tokens=np.ones((4, 3), np.int32),
+        length=np.full(4, 3, np.int32),
+        mask=np.ones((4, 3), bool),
+        old_logp=np.full((4, 3), -1, np.float32),
+        entropy=np.ones(4, np.float32),
+        finish=objects(["stop"] * 4),
+        rewards=reward[:, None],
+        reward=reward,
+        advantage=np.array([0, 0, -1, 1], np.float32),
+        extra=objects([None] * 4),
+    )
+
+
+def write_run(
+    path,
+    score,
+    *,
+    config=None,
+    validation=None,
+    steps=4,
+    rollouts=4,
+    status="finished",
+    selected=None,
+    batch=None,
+    metrics=lambda step: {},
+):
+    """Test pass@1 rises evenly from 0 to `score`; a step takes 2 s and `rollouts` rollouts."""
+    run, audited, batch = RunDirectory(path), batch is not None, batch or make_batch()
+    run.path.mkdir(parents=True)
+    nested = {"seed": 0, "recipe": "", "eval": {"metric": "pass@1", "samples": 2, "every": 2}}
+    for key, value in (config or {}).items():
+        section, _, name = key.rpartition(".")
+        (nested.setdefault(section, {}) if section else nested)[name] = value
+    run.write_config({"config": nested, "fingerprints": {"data": "d", "model": "m"}})
+
+    statistics = batch_statistics(batch, 1.0)
+    for step in range(1, steps + 1):
+        totals = {"total_rollouts": step * rollouts, "total_updates": step, "step_seconds": 2.0}
+        run.append("metrics", {"step": step} | statistics | totals | metrics(step))
+    for log, final in (("eval", score), ("validation", validation)):
+        for step in (0, steps // 2, steps) if final is not None else ():
+            one = final * step / steps
+            scores = {"pass@1": one, "pass@2": 1 - (1 - one) ** 2, "maj@1": one, "maj@2": one}
+            sizes = {"step": step, "count": 100, "samples": 2, "total_rollouts": step * rollouts}
+            run.append(log, sizes | scores | {"slices": {batch.slice[0]: {"count": 60} | scores}})
+    spent = {"step": steps, "rollouts": steps * rollouts, "updates": steps}
+    selected = steps if selected is None else selected
+    run.write_summary({"status": status, "selected_step": selected} | spent)
+    if audited:
+        writer = AuditWriter(run.audit, 0)
+        for step in range(1, steps + 1):
+            writer.add(step, batch)
+        writer.close()
+    return run
+
+
+def write_sweep(path, variants) -> Path:
+    """Takes (settings, a score for each seed, options of `write_run`...). None is a pending run."""
+    entries = []
+    for index, (settings, scores, *options) in enumerate(variants):
+        options = options[0] if options else {}
+        for seed, score in enumerate(scores):
+            entries.append(SweepEntry(f"v{index}-s{seed}", settings, seed))
+            if score is not None:
+                config = settings | {"seed": seed} | options.get("config", {})
+                write_run(path / entries[-1].name, score, **options | {"config": config})
+    path.mkdir(exist_ok=True)
+    SweepDirectory(path).write(entries)
+    return path
