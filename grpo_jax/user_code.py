@@ -1,5 +1,6 @@
 """Loads the functions that a user names as `file.py:function`, and fingerprints their code."""
 
+import contextlib
 import functools
 import hashlib
 import inspect
@@ -23,7 +24,7 @@ def load_function(spec: str) -> Callable[..., Any]:
     file, _, name = (part.strip() for part in spec.rpartition(":"))
     if not file.endswith(".py") or not name.isidentifier():
         raise UsageError(f"{spec!r} does not name a function: write it as file.py:function.")
-    module = _load_module(file)
+    module = load_module(file)
     if not hasattr(module, name):
         defined = [
             key
@@ -56,7 +57,8 @@ def source_fingerprint(function: Callable[..., Any]) -> str:
         function = function.func
     target: Any = inspect.unwrap(function)
     if inspect.isfunction(target):
-        bound += inspect.getclosurevars(target).nonlocals.items()
+        with contextlib.suppress(ValueError):  # a variable that is not assigned yet
+            bound += [cell.cell_contents for cell in target.__closure__ or ()]
     elif not inspect.isroutine(target) and not inspect.isclass(target):
         bound += getattr(target, "__dict__", {}).items()
         target = type(target)
@@ -74,7 +76,7 @@ def describe_error(error: BaseException) -> str:
     return text
 
 
-def _load_module(file: str) -> types.ModuleType:
+def load_module(file: str) -> types.ModuleType:
     path = Path(file).expanduser().resolve()
     try:
         source = path.read_bytes()

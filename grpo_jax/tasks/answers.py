@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from grpo_jax.tasks.numerals import MAX_CHARACTERS, Number, read_number, same_number, tidy
 
-MAX_REPLY = 100_000
+MAX_REPLY = 30_000
 """Only this many characters at the end of a reply are searched."""
 
 _MARKER = re.compile(r"\\(?:boxed|fbox)(?![a-z])\s{0,9}|<answer>|(?<!#)####(?!#)", re.IGNORECASE)
@@ -18,6 +18,8 @@ _NUMERAL = re.compile(
     r"(?:(?<![\w)])[-−]\$?)?(?:\\[dt]?frac\{\d+\}\{\d+\}|(?:\d[\d,]*)?\.?\d+(?:/\d+)?)"
     r"(?:\\?%| (?:thousand|[mb]illion))?"
 )
+_UNWORKED_SUM = re.compile(r"(?=.*[\d)] ?[-+*×] ?[\d(])[-+*×/\d.,()$ ]+")
+_EQUALS = re.compile(r"=|\bequal(?:s| to)\b|(?<=\d) is(?= -?\$?\d)")
 _PROSE = re.compile(r"(?<![\\a-z])[a-z]{2,},? [a-z]+", re.IGNORECASE)
 _RETRACTION = re.compile(r"\b(?:wrong|incorrect|mistake|error|actually|wait|oops|no[,.])", re.I)
 _CONCLUSION = re.compile(r"\b(?:correct|final|instead|therefore|thus|hence|total)", re.I)
@@ -40,7 +42,7 @@ def final_answer(completion: str) -> str | None:
 
     Anything before `</think>` is left out. In order of preference, the answer is marked by
     `\\boxed{}`, `<answer>` tags or `####`; follows "the answer is"; is the whole reply; or is the
-    only number of the last sentence, after any equals sign. Of differing answers the last counts
+    only number of the last sentence, after any "equals". Of differing answers the last counts
     only if the text before it retracts the earlier one or draws a conclusion.
     """
     reply = _reply(completion)
@@ -171,21 +173,21 @@ def _unmarked(reply: str) -> str | None:
     if len(last) > MAX_CHARACTERS:
         return None
     if not earlier and not _is_sentence(last):
-        return last or None
+        return None if _UNWORKED_SUM.fullmatch(last) else last or None
     if earlier and read_number(tidy(earlier[-1])) and not _agree(earlier[-1], last):
         return None  # the end of a list of guesses
     return _only_number(last)
 
 
 def _is_sentence(text: str) -> bool:
-    prose = _PROSE.search(text) and "\\text" not in text
+    prose = (_PROSE.search(text) or re.search(r"\d (?:is|equals) ", text)) and "\\text" not in text
     return bool(prose) and read_number(tidy(text)) is None
 
 
 def _only_number(sentence: str) -> str | None:
     if _DOUBT.search(sentence):
         return None
-    rest = sentence.rpartition("=")[2]
+    rest = _EQUALS.split(sentence)[-1]
     numerals = list(_NUMERAL.finditer(rest))
     if len(numerals) != 1:
         return None

@@ -61,7 +61,7 @@ class TaskConfig:
 
     maze_size: int = _setting(4, "Cells along each side of a maze.")
     operand_min: int = _setting(0, "The smallest operand in arithmetic.")
-    operand_max: int = _setting(30, "The largest operand in arithmetic.")
+    operand_max: int = _setting(20, "The largest operand in arithmetic.")
     operators: str = _setting("+,-,*", "Comma-separated operators in arithmetic, from + - *.")
     generator_options: str = _setting("", "A reasoning-gym task's options, as a JSON object.")
 

@@ -60,9 +60,8 @@ def prompt_bytes(prompt: Prompt) -> int:
     """Returns the size of a prompt's UTF-8 text, plus the allowance for each message."""
     if isinstance(prompt, str):
         return len(prompt.encode())
-    return sum(
-        MESSAGE_ALLOWANCE + len("".join(map(str, message.values())).encode()) for message in prompt
-    )
+    text = "".join([str(value) for message in prompt for value in message.values()])
+    return len(text.encode()) + MESSAGE_ALLOWANCE * len(prompt)
 
 
 class Examples(Sequence[Example]):

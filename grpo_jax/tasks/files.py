@@ -72,7 +72,8 @@ def assemble(splits: dict[Split, Rows], config: TaskConfig, hold_out: bool) -> S
                     f"({taken / total:.1%}) for {purpose}, since there is no task.{file}."
                 )
     unanswered: dict[Split, str] = {}
-    fingerprint = hashlib.blake2b(digest_size=8)
+    roles = (column_names(config, role) for role in ("slice", "demonstration"))
+    fingerprint = hashlib.blake2b(repr(list(roles)).encode(), digest_size=8)
     for split, (purpose, _, setting) in _SETTINGS.items():
         rows, size = splits[split], getattr(config, setting)
         if size and size < len(rows.examples):

@@ -1,7 +1,10 @@
 """The generated tasks of reasoning-gym, an optional dependency."""
 
+import contextlib
+import dataclasses
 import difflib
 import inspect
+import io
 import json
 import random
 import types
@@ -22,10 +25,17 @@ def load(config: TaskConfig, hold_out: bool) -> Source:
     dataset = _create(name, config.generator_options)
     executes = _executes_text(type(dataset))
 
+    def entry_at(index: int) -> dict[str, Any]:
+        with contextlib.redirect_stdout(io.StringIO()):  # some generators print their progress
+            try:
+                return dataset[index]
+            except IndexError:  # a few make a list of `size` entries up front
+                return type(dataset)(dataclasses.replace(dataset.config, seed=index, size=1))[0]
+
     def make(rng: random.Random, where: str) -> Example:
         for _ in range(20):  # some generators give up on a few of their seeds
             try:
-                entry = dataset[int(rng.random() * 2**31)]
+                entry = entry_at(int(rng.random() * 2**31))
                 break
             except Exception as error:
                 failure = error
@@ -38,8 +48,8 @@ def load(config: TaskConfig, hold_out: bool) -> Source:
     def score(example: Example, completion: str) -> float:
         if executes:
             raise UsageError(
-                f"reasoning-gym scores {name} by running the model's text as Python, which is "
-                "never done here. Give task.rewards a reward of your own, or `exact`."
+                f"reasoning-gym's scorer for {name} evaluates text as Python, so it could run the "
+                "model's output. Give task.rewards a reward of your own, or `exact`."
             )
         try:
             return float(dataset.score_answer(tagged_answer(completion) or None, example.columns))

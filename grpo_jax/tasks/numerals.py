@@ -51,6 +51,7 @@ _NUMBER = re.compile(
     (?P<suffix>(?:[^\d.,].*)?)""",
     re.VERBOSE,
 )
+_IN_TEXT = re.compile(r"(?:(?<![\w)])-)?(?:\d+(?:,\d{3}(?!\d))*(?:\.\d+)?|(?<![\w.])\.\d+)")
 _UNIT = re.compile(r"(?:[^\W\d_]|[ /°€£¥₹¢().'’-]|(?<=[a-z ])\^\{?[23]\}?)*")
 _SHORT_UNIT = re.compile(
     r"[kcmn]?[mgsl]|km|h|hr|ft|in|yd|mi|lb|oz|sq|cu|[ap]m|st|nd|rd|th|[kmg]b|hz|kw|of|to|on|at"
@@ -103,6 +104,12 @@ def read_number(text: str) -> Number | None:
     if (value := _value(match)) is None:
         return None
     return _with_suffix(value, match["suffix"], in_words)
+
+
+def last_number(text: str) -> Number | None:
+    """Returns the last integer or decimal in a text, with its sign."""
+    numerals = _IN_TEXT.findall(text[-10_000:].replace("−", "-"))
+    return read_number(numerals[-1]) if numerals else None
 
 
 def same_number(a: Number, b: Number) -> bool:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from grpo_jax.errors import UsageError
-from grpo_jax.tasks import maze
+from grpo_jax.tasks import maze, numerals
 from grpo_jax.tasks.answers import has_one_marked_answer
 from grpo_jax.tasks.example import Example, digest
 from grpo_jax.tasks.scoring import Outcome, Reward, Rollouts
@@ -31,6 +31,14 @@ def exact(example: Example, completion: str) -> float | None:
     return None if example.answer is None else float(completion.strip() == example.answer.strip())
 
 
+def last_number(example: Example, completion: str) -> float | None:
+    """1 if the completion's last number is the reference's, whatever surrounds it."""
+    if example.answer is None:
+        return None
+    given, expected = numerals.last_number(completion), numerals.last_number(example.answer)
+    return float(given is not None and given == expected)
+
+
 def answer_format(example: Example, completion: str) -> float:
     """1 for exactly one answer in a box, in answer tags or after `####`, right or wrong."""
     return float(has_one_marked_answer(completion))
@@ -45,14 +53,16 @@ def think_format(example: Example, completion: str) -> float:
 BUILT_IN: Mapping[str, Check] = {
     "math": math,
     "exact": exact,
+    "last_number": last_number,
     "format": answer_format,
     "think_format": think_format,
     "maze": maze.reward,
 }
-NEED_ANSWERS = (math, exact)
+NEED_ANSWERS = (math, exact, last_number)
 # The modules that decide a built-in reward, where its own source does not.
 _DEPENDS_ON = {
     "math": ("verifier", "answers", "numerals", "symbolic_server"),
+    "last_number": ("numerals",),
     "format": ("answers",),
     "maze": ("maze",),
 }

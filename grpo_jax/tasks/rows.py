@@ -5,7 +5,7 @@ import hashlib
 import json
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,6 +34,7 @@ class _Layout(NamedTuple):
     answer: _Path
     slice: _Path
     demonstration: _Path
+    others: Sequence[tuple[str, str]]  # normalised name and key, but for the prompt and answer
 
 
 class Rows(NamedTuple):
@@ -74,7 +75,7 @@ def scan(table: Table, config: TaskConfig) -> Rows:
             prompt = _prompt(row, layout.prompt, table.only_text)
             answer = _text(_at(row, layout.answer))
             ids += bytes.fromhex(identity := prompt_id(prompt))
-            hashes += _content_hash(row, layout, identity, answer)
+            hashes += _content_hash(row, layout, identity + (answer or ""), table.describe)
         except UsageError as error:
             raise UsageError(f"{table.where(number)}: {error}") from None
         except UnicodeError:
@@ -91,7 +92,7 @@ def scan(table: Table, config: TaskConfig) -> Rows:
         row = table.unpack(packed[index])
         layout = layouts[tuple(row)]
         prompt = _prompt(row, layout.prompt, table.only_text)
-        answer, slice_, demonstration = (_text(_at(row, path)) for path in layout[1:])
+        answer, slice_, demonstration = (_text(_at(row, path)) for path in layout[1:4])
         columns = absent | {trim(key): value for key, value in row.items()}
         columns = {k: v for k, v in columns.items() if normalise(k) != "prompt"}
         if layout.answer and "answer" not in map(normalise, columns):
@@ -127,8 +128,8 @@ def _find_columns(keys: Sequence[str], config: TaskConfig) -> _Layout:
                 return by_name[normalise(outer)], *inner
         return ()
 
-    layout = _Layout(*map(find, _Layout._fields))
-    if not layout.prompt:
+    prompt, answer = find("prompt"), find("answer")
+    if not prompt:
         raise UsageError(
             f"no column is called {' or '.join(column_names(config, 'prompt'))}; there are: "
             f"{', '.join(keys)[:300] or 'none'}. Name the prompt's in task.prompt_column."
@@ -139,7 +140,8 @@ def _find_columns(keys: Sequence[str], config: TaskConfig) -> _Layout:
         and {"question", "problem"} <= {*by_name}
     ):
         raise UsageError("both question and problem could be the prompt: set task.prompt_column.")
-    return layout
+    others = sorted(pair for pair in by_name.items() if pair[1:] not in (prompt, answer))
+    return _Layout(prompt, answer, find("slice"), find("demonstration"), others)
 
 
 def _check_named_columns(
@@ -182,25 +184,12 @@ def _text(value: Any) -> str | None:
     return str(value)
 
 
-def _content_hash(row: Row, layout: _Layout, identity: str, answer: str | None) -> bytes:
-    """Hashes a row's values, whatever the order and spelling of its columns."""
-    used = (layout.prompt, layout.answer)
-    others = sorted(
-        f"{key.strip().lower()}={value if isinstance(value, str) else _plain_json(value)}"
-        for key, value in row.items()
-        if (key,) not in used
-    )
-    roles = [_text(_at(row, path)) or "" for path in layout[2:] if path]
-    text = "\0".join([identity, answer or "", *roles, *others])
+def _content_hash(row: Row, layout: _Layout, text: str, describe: Callable[[Any], str]) -> bytes:
+    """Hashes a row's prompt and answer, given as `text`, with all its other values."""
+    for name, key in layout.others:
+        value = row[key]
+        text += f"\0{name}={value if isinstance(value, str) else describe(value)}"
     return hashlib.blake2b(text.encode(), digest_size=8).digest()
-
-
-def _unwritable(value: object) -> str:
-    text = repr(value)
-    return type(value).__name__ if " at 0x" in text else text
-
-
-_plain_json = json.JSONEncoder(check_circular=False, skipkeys=True, default=_unwritable).encode
 
 
 def _prompt(row: Row, path: _Path, only_text: bool) -> Prompt:
@@ -216,14 +205,14 @@ def _prompt(row: Row, path: _Path, only_text: bool) -> Prompt:
             ) from None
     if isinstance(value, str) and value.strip():
         return value
-    if isinstance(value, list | tuple) and value:
-        messages = [_message(message) for message in value]
+    if isinstance(value, (list, tuple)) and value:
+        messages = list(map(_message, value))
         if messages[-1]["role"] == "assistant" and normalise(path[-1]) == "messages":
             raise UsageError(
                 "the messages end with the assistant's reply, which would give the answer away. "
                 "Move it to an answer column or, to have it continued, call the column prompt."
             )
-        if any(message["content"].strip() for message in messages):
+        if messages[-1]["content"].strip() or any(m["content"].strip() for m in messages):
             return messages
     elif value is not None and not isinstance(value, str | list | tuple):
         raise UsageError(f"the prompt is {repr(value)[:60]}, not text or a list of messages.")

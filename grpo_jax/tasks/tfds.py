@@ -153,18 +153,23 @@ def _prepared_in(folder: Path, name: str) -> Path | None:
 def _catalogue_builder(tfds: Any, name: str, cache: Path) -> Any:
     """Builds `NAME` or `NAME/CONFIG`. `tfds.builder` would need TensorFlow, and may go online."""
     base, _, variant = name.partition("/")
-    root = Path(tfds.__file__).parent
     try:
-        for package in _TEXT_PACKAGES:
-            if (root / package / base).exists() or (root / package / f"{base}.py").exists():
-                importlib.import_module(f"tensorflow_datasets.{package}.{base}")
-        builder_class = tfds.core.registered.imported_builder_cls(base)
+        builder_class = _builder_class(tfds.core.registered, base)
         builder = builder_class(config=variant or None, data_dir=cache)
         if builder.is_prepared():
             return builder
         return builder_class(config=variant or None, data_dir=cache, file_format=_FORMAT)
     except (ValueError, ImportError) as error:
         raise UsageError(f"task.name: TensorFlow Datasets cannot load {name}: {error}") from error
+
+
+def _builder_class(registry: Any, name: str) -> Any:
+    for package in _TEXT_PACKAGES:  # older data sets are registered by importing their package
+        with contextlib.suppress(registry.DatasetNotFoundError):
+            return registry.imported_builder_cls(name)
+        with contextlib.suppress(ImportError):
+            importlib.import_module(f"tensorflow_datasets.{package}")
+    return registry.imported_builder_cls(name)
 
 
 def _gsm8k_rows(path: Path) -> list[dict[str, str]]:

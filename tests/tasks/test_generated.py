@@ -77,7 +77,10 @@ def test_fewer_held_out_prompts_than_asked_is_reported_and_none_is_refused():
 
 def test_generated_data_never_changes():
     assert load("maze").train[77864].id == "1f086d562c4c3647"
-    assert load("arithmetic").test[0].prompt == "What is 22 * 15? Reply with only the number."
+    assert (
+        load("arithmetic", operand_max=30).test[0].prompt
+        == "What is 22 * 15? Reply with only the number."
+    )
 
 
 def test_the_blind_baseline_rises_with_the_number_of_routes():
@@ -93,15 +96,22 @@ def test_routes_that_agree_up_to_the_goal_vote_together():
     assert task.vote_key(example, "") is None
 
 
-def test_arithmetic_answers_are_right_and_must_stand_alone():
+def test_arithmetic_answers_are_right():
     task = load("arithmetic", operand_min=-(10**9), operand_max=10**9, train_size=60, eval_size=1)
     for example in task.train:
         a, symbol, b = example.prompt.removeprefix("What is ").partition("?")[0].split()
         a, b = int(a), int(b)
         assert int(example.answer) == {"+": a + b, "-": a - b, "*": math.prod([a, b])}[symbol]
         assert example.slice == symbol
-    answer = task.test[0].answer
-    assert score(task, [task.test[0]] * 2, [f" {answer}\n", f"It is {answer}"]) == [1, 0]
+
+
+def test_arithmetic_is_judged_by_the_last_number():
+    task = load("arithmetic", hold_out=False, operand_min=2, operand_max=9, operators="-")
+    example = next(e for e in task.train if "2 - 9" in e.prompt)
+    right = ["-7", "2 - 9 = −7.", "It is -7.0!"]
+    wrong = ["7", "2 - 9", "0-7", "-7 or 3", "-7.5", "-7,000", ""]
+    assert score(task, [example] * 10, right + wrong) == [1] * 3 + [0] * 7
+    assert {task.vote_key(example, completion) for completion in right} == {"-7"}
 
 
 class TestReasoningGym:
@@ -117,8 +127,11 @@ class TestReasoningGym:
         completions = [f"<answer>{example.answer}</answer>", "<answer>many</answer>", ""]
         assert score(task, [example] * 3, completions) == [1, 0, 0]
 
+    def test_a_task_that_lists_its_entries_up_front_generates_too(self):
+        assert load("reasoning_gym:list_functions", hold_out=False).train[9999].prompt
+
     def test_a_scorer_that_runs_model_text_is_refused(self):
-        with pytest.raises(UsageError, match="running the model's text"):
+        with pytest.raises(UsageError, match="evaluates text as Python"):
             load("reasoning_gym:countdown", hold_out=False)
         assert load("reasoning_gym:countdown", hold_out=False, rewards="format").train
 

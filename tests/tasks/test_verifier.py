@@ -109,6 +109,8 @@ def test_different_answers_fail(answer, reference):
     [
         "18",
         "She makes $18 every day.",
+        "9 * 2 equals 18.",
+        "9 * 2 is 18.",
         "She sells 9 eggs.\nThat makes 9 * 2 = 18 dollars.",
         "The answer is 18. I checked it 3 times.",
         "The answer is 18, because 9 * 2 is that.",
@@ -152,6 +154,7 @@ def test_the_final_answer_is_found(completion):
         r"<think>\boxed{18}",
         "<answer>18",
         "So she makes 18 +",
+        "9 * 2.",
     ],
 )
 def test_hedged_and_unfinished_answers_earn_nothing(completion):

@@ -1,6 +1,7 @@
 """Turns files and lists into tables of rows, whatever their format."""
 
 import gzip
+import re
 import zlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -67,7 +68,17 @@ def read_list(rows: Sequence[Mapping[str, Any]], label: str) -> Table:
             check_size(row, f"{label}, row {number}")
             yield number, row, dict(row)
 
-    return Table(label, "row", records(), dict)
+    return Table(label, "row", records(), dict, describe=_describe)
+
+
+def _describe(value: Any) -> str:
+    """Returns a repr without what differs between processes: addresses and the order of sets."""
+    if isinstance(value, set | frozenset):
+        return repr(sorted(map(_describe, value)))
+    if isinstance(value, list | tuple | dict):
+        items = value.items() if isinstance(value, dict) else value
+        return f"[{', '.join(map(_describe, items))}]"
+    return repr(value) if isinstance(value, str) else re.sub(" at 0x[0-9a-f]+", "", repr(value))
 
 
 def _naming_damage(records: Iterator[Record], path: str) -> Iterator[Record]:

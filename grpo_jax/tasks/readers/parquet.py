@@ -9,7 +9,7 @@ from typing import Any
 from grpo_jax.errors import UsageError
 from grpo_jax.tasks.readers.table import MAX_ROW_CHARACTERS, Record, Table, check_size
 
-_BATCH_ROWS = 2048
+_BATCH_ROWS = 512
 
 
 def read(file: Path, label: str) -> Table:
@@ -30,10 +30,11 @@ def read(file: Path, label: str) -> Table:
                     batches.append(batch)
                     starts.append(starts[-1] + len(batch))
                     large = batch.nbytes > MAX_ROW_CHARACTERS
+                    full = any(column.null_count == 0 for column in batch.columns)
                     for row, number in zip(batch.to_pylist(), numbers, strict=False):
                         if large or number == 1:  # nesting is the same in every row
                             check_size(row, f"{label}, row {number}")
-                        if any(value is not None for value in row.values()):
+                        if full or any(value is not None for value in row.values()):
                             yield number, row, number - 1
         except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
             raise UsageError(f"{label} is not a readable Parquet file: {error}") from error

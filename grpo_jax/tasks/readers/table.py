@@ -15,6 +15,12 @@ Record = tuple[int, Row, Any]
 """A row's number in its file, the row, and a compact form of it to keep in memory."""
 
 
+def _describe(value: Any) -> str:
+    if isinstance(value, dict):  # not repr, which is slow to escape the long texts kept here
+        return "\1".join([f"{key}={item}" for key, item in value.items()])
+    return repr(value)
+
+
 @dataclasses.dataclass
 class Table:
     """Rows that can be read once, and rebuilt afterwards from their compact form.
@@ -23,6 +29,7 @@ class Table:
       label: The file's name, for messages.
       unit: What a row's number counts: "row" or "line".
       only_text: Whether the format can hold nothing but strings.
+      describe: Gives a value's text for the fingerprint, the same in every process.
       notes: What the reader passed over; complete once the records are read.
     """
 
@@ -31,6 +38,7 @@ class Table:
     records: Iterator[Record]
     unpack: Callable[[Any], Row]
     only_text: bool = False
+    describe: Callable[[Any], str] = _describe
     notes: list[str] = dataclasses.field(default_factory=list)
 
     def where(self, number: int) -> str:
