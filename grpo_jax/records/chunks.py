@@ -49,7 +49,7 @@ def encode(batches: Sequence[tuple[int, Batch]]) -> bytes:
     for name, dtype in _ROLLOUT_NUMBERS.items():
         if getattr(first, name) is None:
             continue
-        values = joined(name).astype(dtype, copy=False)
+        values: np.ndarray = joined(name).astype(dtype, copy=False)
         if values.ndim == 1:
             rollouts[name] = pa.array(values)
         else:

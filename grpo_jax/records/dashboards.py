@@ -50,7 +50,7 @@ class TensorBoard:
         with files.writing(self._path):
             directory.mkdir(exist_ok=True)
             for old in directory.glob("events.out.tfevents.*.grpo_jax"):
-                old.unlink()
+                old.write_bytes(b"")  # an open TensorBoard stalls on a file that disappears
             self._file = self._path.open("wb")
         # The past is dated as if it had ended just now.
         ages, age = {}, 0.0

@@ -25,6 +25,7 @@ def group_records(document: dict[str, Any], step: int, batch: Batch) -> Iterator
         "reward_versions": _code_at(document, step).get("rewards"),
     }
     for group, outcome in enumerate(batch.outcome):
+        rows = np.flatnonzero(batch.group == group).tolist()
         yield {
             "step": step,
             "group": group,
@@ -37,7 +38,7 @@ def group_records(document: dict[str, Any], step: int, batch: Batch) -> Iterator
             "outcome": outcome,
             "weights": _by_component(batch, batch.weights[group]),
             **shared,
-            "rollouts": [_rollout(batch, row) for row in np.flatnonzero(batch.group == group)],
+            "rollouts": [_rollout(batch, row) for row in rows],
         }
 
 
