@@ -9,15 +9,27 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from grpo_jax.errors import UsageError
     from grpo_jax.objective import LossConfig, group_advantages, policy_loss
+    from grpo_jax.study.results import load_sweep
     from grpo_jax.training.run import train
+    from grpo_jax.training.trained import export
 
 __version__ = "0.1.0"
-__all__ = ["LossConfig", "UsageError", "group_advantages", "policy_loss", "train"]
+__all__ = [
+    "LossConfig",
+    "UsageError",
+    "export",
+    "group_advantages",
+    "load_sweep",
+    "policy_loss",
+    "train",
+]
 
 _HOMES = {
     "LossConfig": "objective",
     "UsageError": "errors",
+    "export": "training.trained",
     "group_advantages": "objective",
+    "load_sweep": "study.results",
     "policy_loss": "objective",
     "train": "training.run",
 }

@@ -24,7 +24,7 @@ _WORDS = {"true": True, "false": False, "1": True, "0": False}
 @functools.cache
 def fields() -> dict[str, dataclasses.Field[Any]]:
     """Every setting, by dotted key."""
-    found = {}
+    found: dict[str, dataclasses.Field[Any]] = {}
     for field in dataclasses.fields(RunConfig):
         if dataclasses.is_dataclass(field.type):
             found |= {f"{field.name}.{f.name}": f for f in dataclasses.fields(field.type)}
@@ -48,12 +48,16 @@ def resolve(config: ConfigDict, overrides: Mapping[str, Any] | None = None) -> R
     for key, value in recipe.items():
         if key not in overrides and given.get(key, value) not in (value, fields()[key].default):
             _say_once(f"recipe={name} replaces the config's {key}={given[key]!r} with {value!r}")
-    return from_dict(_nest(given | typed(recipe) | overrides))
+    return from_flat(given | typed(recipe) | overrides)
 
 
 def from_dict(nested: Mapping[str, Any]) -> RunConfig:
     """Builds settings that are already resolved, such as those of a `config.json`."""
-    values = _nest(typed(flatten(nested)))
+    return from_flat(flatten(nested))
+
+
+def from_flat(flat: Mapping[str, Any]) -> RunConfig:
+    values = _nest(typed(flat))
     for field in dataclasses.fields(RunConfig):
         if isinstance(section := field.type, type) and dataclasses.is_dataclass(section):
             try:
@@ -70,7 +74,7 @@ def to_dict(config: RunConfig) -> dict[str, Any]:
 
 def flatten(nested: Mapping[str, Any]) -> dict[str, Any]:
     """Sections' values by dotted key."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in nested.items():
         if isinstance(value, Mapping):
             flat |= {f"{name}.{key}": item for key, item in value.items()}

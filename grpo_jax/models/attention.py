@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from grpo_jax.models.precision import product
+from grpo_jax.models.precision import batched_product
 
 BLOCK = 64  # rows are padded to a multiple of this
 HIDDEN = -1e30  # score of a key that cannot be seen; finite, so that no row gives NaN
@@ -107,7 +107,7 @@ def _chunk(
     queries = jnp.tile(queries, (1, q.shape[3] // queries.shape[1]))[:, None, :, None]
     k, v = _gather(k, keys).swapaxes(2, 3), _gather(v, keys).swapaxes(2, 3)
     visible = (keys[:, :, None, None] <= queries) & (queries < ends[:, :, None, None])
-    return jnp.where(visible, product("rnkmd,rnkcd->rnkmc", q, k, dtype), HIDDEN), k, v
+    return jnp.where(visible, batched_product("rnkmd,rnkcd->rnkmc", q, k, dtype), HIDDEN), k, v
 
 
 def _over_chunks(where: Plan, step: Callable[[Any, Any], Any], state: Any) -> Any:
@@ -129,7 +129,9 @@ def _forward(
 
     def step(i: jax.Array, so_far: Softmax) -> Softmax:
         scores, _, values = _chunk(q, k, v, where, i, dtype)
-        part = Softmax.over(scores, lambda p: product("rnkmc,rnkcd->rnkmd", p, values, dtype))
+        part = Softmax.over(
+            scores, lambda p: batched_product("rnkmc,rnkcd->rnkmd", p, values, dtype)
+        )
         return so_far.join(part)
 
     total = _over_chunks(where, step, Softmax.empty(q))
@@ -145,7 +147,7 @@ def _backward(
     centre = jnp.sum(d_out * out, axis=-1, keepdims=True)
 
     def scatter(total: jax.Array, i: jax.Array, weights: jax.Array, x: jax.Array) -> jax.Array:
-        part = product("rnkmc,rnkmd->rnkcd", weights, x, dtype).swapaxes(2, 3)
+        part = batched_product("rnkmc,rnkmd->rnkcd", weights, x, dtype).swapaxes(2, 3)
         add = jax.vmap(lambda row, at, new: row.at[at].add(new, mode="promise_in_bounds"))
         return add(total, where.keys[i], part)
 
@@ -153,8 +155,8 @@ def _backward(
         dq, dk, dv = sums
         scores, keys, values = _chunk(q, k, v, where, i, dtype)
         p = jnp.exp(scores - log_mass)
-        d_scores = p * (product("rnkmd,rnkcd->rnkmc", d_out, values, dtype) - centre)
-        dq += product("rnkmc,rnkcd->rnkmd", d_scores, keys, dtype)
+        d_scores = p * (batched_product("rnkmd,rnkcd->rnkmc", d_out, values, dtype) - centre)
+        dq += batched_product("rnkmc,rnkcd->rnkmd", d_scores, keys, dtype)
         return dq, scatter(dk, i, d_scores, q), scatter(dv, i, p, d_out)
 
     dq, dk, dv = _over_chunks(where, step, tuple(map(jnp.zeros_like, (q, k, v))))

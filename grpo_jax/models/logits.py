@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from grpo_jax.models.precision import product
+from grpo_jax.models.precision import outer_sum, product
 
 _CHUNK_LOGITS = 2**24  # per row: 64 MB
 
@@ -45,6 +45,11 @@ def token_logp(
     )
 
 
+def _logits(hidden: jax.Array, matrix: jax.Array, dtype: str) -> jax.Array:
+    flat = product("nd,vd->nv", hidden.reshape(-1, hidden.shape[-1]), matrix, dtype)
+    return flat.reshape(*hidden.shape[:-1], -1)
+
+
 @functools.partial(jax.custom_vjp, nondiff_argnums=(4, 5))
 def _scored(
     hidden: jax.Array,
@@ -66,7 +71,7 @@ def _forward(
     with_entropy: bool,
 ) -> tuple[tuple[jax.Array, jax.Array], tuple[Any, ...]]:
     def step(i: jax.Array, results: jax.Array) -> jax.Array:
-        logits = product("rmd,vd->rmv", hidden[i], matrix, dtype)
+        logits = _logits(hidden[i], matrix, dtype)
         log_mass = jax.nn.logsumexp(logits, axis=-1)
         chosen = jnp.take_along_axis(logits, targets[i][..., None], axis=-1)[..., 0]
         entropy = jnp.zeros_like(log_mass)
@@ -87,15 +92,17 @@ def _backward(
 
     def step(i: jax.Array, sums: tuple[jax.Array, Any]) -> tuple[jax.Array, Any]:
         d_hidden, d_matrix = sums
-        logp = product("rmd,vd->rmv", hidden[i], matrix, dtype) - log_mass[i][..., None]
+        logp = _logits(hidden[i], matrix, dtype) - log_mass[i][..., None]
         p = jnp.exp(logp)
         chosen = targets[i][..., None] == jnp.arange(len(matrix))
         d_logits = d_logp[i][..., None] * (chosen - p)
         if with_entropy:
             d_logits -= d_entropy[i][..., None] * p * (logp + entropy[i][..., None])
+        d_logits = d_logits.reshape(-1, len(matrix))
         if d_matrix is not None:
-            d_matrix += product("rmv,rmd->vd", d_logits, hidden[i], dtype)
-        return d_hidden.at[i].set(product("rmv,vd->rmd", d_logits, matrix, dtype)), d_matrix
+            d_matrix += outer_sum(d_logits, hidden[i].reshape(len(d_logits), -1), dtype)
+        d_chunk = product("nv,vd->nd", d_logits, matrix, dtype).reshape(hidden.shape[1:])
+        return d_hidden.at[i].set(d_chunk), d_matrix
 
     zeros = jnp.zeros_like(hidden), None if matrix.dtype == jnp.uint16 else jnp.zeros_like(matrix)
     d_hidden, d_matrix = jax.lax.fori_loop(0, used, step, zeros)

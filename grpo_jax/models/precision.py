@@ -56,6 +56,25 @@ def product(subscripts: str, a: jax.Array, b: jax.Array, dtype: str) -> jax.Arra
     )
 
 
+def batched_product(subscripts: str, a: jax.Array, b: jax.Array, dtype: str) -> jax.Array:
+    """`product` for attention's many small matrices, which a CPU multiplies only in float32."""
+    return jax.lax.platform_dependent(
+        a,
+        b,
+        cpu=lambda a, b: product(subscripts, a, b, "float32"),
+        default=lambda a, b: product(subscripts, a, b, dtype),
+    )
+
+
+def outer_sum(dy: jax.Array, x: jax.Array, dtype: str) -> jax.Array:
+    """A weight's gradient[out, in], from dy[N, out] and x[N, in].
+
+    A CPU's bfloat16 kernel needs the left operand contiguous in N. Transposing the stored bits
+    keeps XLA from folding the transpose back into a slower product.
+    """
+    return product("on,ni->oi", stored(dy, dtype).T, x, dtype)
+
+
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
 def linear(x: jax.Array, weight: jax.Array, dtype: str) -> jax.Array:
     """Returns x[N, in] times weight[out, in] transposed, with float32 gradients.
@@ -77,7 +96,7 @@ def _backward(
 ) -> tuple[jax.Array, jax.Array | None]:
     x, weight = saved
     dx = product("no,oi->ni", dy, weight, dtype)
-    return dx, None if weight.dtype == jnp.uint16 else product("no,ni->oi", dy, x, dtype)
+    return dx, None if weight.dtype == jnp.uint16 else outer_sum(dy, x, dtype)
 
 
 linear.defvjp(_forward, _backward)

@@ -95,6 +95,15 @@ def constrained(tree: Any, mesh: Mesh, *, decoding: bool = False) -> Any:
     return jax.lax.with_sharding_constraint(tree, weight_shardings(tree, mesh, decoding=decoding))
 
 
+def placed(shapes: Any, mesh: Mesh) -> Any:
+    """The shapes of a tree of weights, with their shardings."""
+    return jax.tree.map(
+        lambda x, where: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=where),
+        shapes,
+        weight_shardings(shapes, mesh),
+    )
+
+
 def bytes_per_device(tree: Any) -> int:
     """The memory that a tree of arrays takes on one device."""
     return sum(

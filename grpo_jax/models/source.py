@@ -126,7 +126,7 @@ def _fetch(name: str, patterns: list[str]) -> Path:
         return folder
     if folder.exists() or name.startswith((".", "~", os.sep)) or name.count("/") > 1:
         raise UsageError(f"model.name: {name} is not a folder")
-    import huggingface_hub
+    import huggingface_hub.utils
 
     huggingface_hub.utils.disable_progress_bars()
     try:

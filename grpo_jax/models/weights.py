@@ -16,9 +16,9 @@ from jax.sharding import Mesh
 from grpo_jax.errors import UsageError
 from grpo_jax.models.architecture import Architecture
 from grpo_jax.models.precision import stored
-from grpo_jax.models.sharding import constrained, weight_shardings
+from grpo_jax.models.sharding import constrained, placed, weight_shardings
 from grpo_jax.models.source import ModelSource
-from grpo_jax.models.transformer import parameter_shapes
+from grpo_jax.models.transformer import Weights, parameter_shapes
 
 Name = tuple[str, ...]
 Index = tuple[slice, ...]
@@ -41,7 +41,7 @@ def tensor_name(name: Name, layer: int | None = None) -> str:
     return f"model.layers.{layer}.{module}.{'bias' if leaf == 'bias' else 'weight'}"
 
 
-def adapter_shapes(architecture: Architecture, rank: int) -> dict[str, Any]:
+def _adapter_shapes(architecture: Architecture, rank: int) -> dict[str, Any]:
     """The "lora" collection as shapes: an adapter on every matrix of every layer."""
     adapters = {}
     for module, leaves in shapes_of(architecture)["layers"].items():
@@ -54,9 +54,19 @@ def adapter_shapes(architecture: Architecture, rank: int) -> dict[str, Any]:
     return {"layers": adapters}
 
 
-def initial_adapters(architecture: Architecture, rank: int, mesh: Mesh, seed: int) -> Any:
-    """Adapters that change nothing yet."""
-    return _build(adapter_shapes(architecture, rank), mesh, _random_reader(seed), "float32")
+def policy_shapes(architecture: Architecture, lora_rank: int, mesh: Mesh) -> Weights:
+    """What is trained, as shapes with their shardings."""
+    if lora_rank:
+        return placed({"lora": _adapter_shapes(architecture, lora_rank)}, mesh)
+    return placed({"params": shapes_of(architecture)}, mesh)
+
+
+def initial_policy(source: ModelSource, lora_rank: int, mesh: Mesh, seed: int) -> Weights:
+    """What is trained, as it starts: the model's weights, or adapters that change nothing yet."""
+    if not lora_rank:
+        return {"params": initial_params(source, mesh, seed)}
+    shapes = _adapter_shapes(source.architecture, lora_rank)
+    return {"lora": _build(shapes, mesh, _random_reader(seed), "float32")}
 
 
 def initial_params(source: ModelSource, mesh: Mesh, seed: int, dtype: str = "float32") -> Any:
@@ -95,7 +105,7 @@ def frozen(weights: Any, dtype: str, mesh: Mesh, decoding: bool = False) -> Any:
 def _build(shapes: Any, mesh: Mesh, read: Reader, dtype: str) -> Any:
     shardings = traverse_util.flatten_dict(weight_shardings(shapes, mesh))
 
-    def array(name: Name, like: jax.ShapeDtypeStruct) -> jax.Array:
+    def array(name: Any, like: jax.ShapeDtypeStruct) -> jax.Array:
         def shard(index: Any) -> np.ndarray:
             part = read(name, like.shape, index)
             narrow = dtype == "bfloat16" and name[-1] in _MATRICES
@@ -134,7 +144,7 @@ def _open_tensors(source: ModelSource, stack: contextlib.ExitStack) -> dict[str,
         except (OSError, safetensors.SafetensorError) as error:
             raise UsageError(f"model.name: cannot read {path}: {error}") from None
         tensors.update({name: file.get_slice(name) for name in file.keys()})  # noqa: SIM118
-    expected = {}
+    expected: dict[str, tuple[int, ...]] = {}
     for name, like in traverse_util.flatten_dict(shapes_of(source.architecture)).items():
         if name[0] == "layers":
             expected |= {tensor_name(name, i): like.shape[1:] for i in range(like.shape[0])}

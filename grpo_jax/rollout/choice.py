@@ -42,7 +42,7 @@ def nucleus(weights: jax.Array, top_p: jax.Array | float) -> jax.Array:
     def refine(i: jax.Array, threshold: jax.Array) -> jax.Array:
         raised = threshold | (1 << (29 - i))
         held = jnp.where(bits >= raised, weights, 0).sum(axis=-1, keepdims=True)
-        return jnp.where(held >= wanted, raised, threshold)
+        return jnp.where((held >= wanted) & (held > 0), raised, threshold)
 
     threshold = jax.lax.fori_loop(0, 30, refine, jnp.zeros(wanted.shape, jnp.int32))
     return jnp.where(bits >= threshold, weights, 0)

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from grpo_jax.models.attention import HIDDEN, Softmax
-from grpo_jax.models.precision import product
+from grpo_jax.models.precision import batched_product, product
 from grpo_jax.models.transformer import KeysValues, Transformer, Weights, forward, output_matrix
 from grpo_jax.rollout import trees
 from grpo_jax.rollout.choice import choose
@@ -201,9 +201,11 @@ def _attend(
     shape, q = q.shape, q.reshape(blocks, group, kv_heads, -1, d)
 
     def over(subscripts: str, keys: jax.Array, values: jax.Array, visible: jax.Array) -> Softmax:
-        scores = jnp.where(visible, product(f"bgkhd,{subscripts}->bgkhp", q, keys, dtype), HIDDEN)
+        scores = jnp.where(
+            visible, batched_product(f"bgkhd,{subscripts}->bgkhp", q, keys, dtype), HIDDEN
+        )
         return Softmax.over(
-            scores, lambda p: product(f"bgkhp,{subscripts}->bgkhd", p, values, dtype)
+            scores, lambda p: batched_product(f"bgkhp,{subscripts}->bgkhd", p, values, dtype)
         )
 
     keys, values = (x[layer] for x in wave.prompt_cache)

@@ -1,6 +1,7 @@
 """A run's settings, typed and checked. Each section belongs to the code that reads it."""
 
 import dataclasses
+from typing import Any
 
 from grpo_jax.errors import UsageError
 from grpo_jax.models.sharding import MeshConfig
@@ -79,6 +80,13 @@ class EvalConfig:
     def sizes(self) -> list[int]:
         """The k of each pass@k and maj@k: powers of two, and all the samples."""
         return sorted({2**n for n in range(self.samples.bit_length())} | {self.samples})
+
+    def best_step(self, validation: list[dict[str, Any]]) -> int | None:
+        """Under `select=best`, the earliest step with the best score in the validation log."""
+        scored = [line for line in validation if line.get(self.metric) is not None]
+        if self.select != "best" or not scored:
+            return None
+        return max(scored, key=lambda line: line[self.metric])["step"]
 
     def metrics(self) -> list[str]:
         return [f"{kind}@{k}" for kind in ("pass", "maj") for k in self.sizes()] + ["reward"]

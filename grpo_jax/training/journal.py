@@ -93,11 +93,7 @@ class Journal:
 
     @property
     def best_step(self) -> int | None:
-        lines, metric = self._evaluations["validation"], self._config.eval.metric
-        scored = [line for line in lines if line.get(metric) is not None]
-        if self._config.eval.select != "best" or not scored:
-            return None
-        return max(scored, key=lambda line: line[metric])["step"]
+        return self._config.eval.best_step(self._evaluations["validation"])
 
     def flush(self) -> None:
         """Returns once all that was logged is on disk."""

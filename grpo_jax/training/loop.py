@@ -13,6 +13,7 @@ import numpy as np
 from grpo_jax import terminal
 from grpo_jax.errors import UsageError
 from grpo_jax.models import weights
+from grpo_jax.models.sharding import placed
 from grpo_jax.records.batch import Batch
 from grpo_jax.rollout import collect
 from grpo_jax.rollout.diagnostics import batch_statistics
@@ -72,7 +73,8 @@ class Trainer:
         self.journal.record(step, batch)
         parts = self._minibatches(batch, step)
         outcomes = setup.learner.learn(state, batch, rate, parts, config.update.epochs)
-        statistics = batch_statistics(batch, config.eval.success)  # while the device works
+        # While the device works:
+        statistics = batch_statistics(batch, config.eval.success, mixed=len(config.task.mix) > 1)
         results = summarize(outcomes)
 
         progress.rollouts += len(batch.group)
@@ -140,7 +142,10 @@ def _saves_reference(setup: Setup) -> bool:
 
 def new_state(setup: Setup, check_interrupt: Callable[[], None] = lambda: None) -> State:
     config = setup.config
-    state = State(setup.initial_policy(), setup.base())
+    state = State(
+        weights.initial_policy(setup.source, config.model.lora_rank, setup.mesh, config.seed),
+        setup.base(config.seed),
+    )
     if config.warm_start.steps:
         with terminal.progress("warm start", 0, config.warm_start.steps) as show:
             for step in warm_start(setup, state):
@@ -156,15 +161,16 @@ def new_state(setup: Setup, check_interrupt: Callable[[], None] = lambda: None) 
 
 
 def restored_state(setup: Setup, checkpoints: Checkpoints, step: int) -> State:
-    policy = setup.policy_shapes()
-    optimizer = setup.placed(jax.eval_shape(setup.learner.optimizer.init, policy))
+    config, mesh = setup.config, setup.mesh
+    policy = weights.policy_shapes(setup.source.architecture, config.model.lora_rank, mesh)
+    optimizer = placed(jax.eval_shape(setup.learner.optimizer.init, policy), mesh)
     shapes = {"policy": policy} | ({"optimizer": optimizer} if jax.tree.leaves(optimizer) else {})
     if _saves_reference(setup):
         freeze = functools.partial(weights.frozen, dtype=setup.dtype, mesh=setup.mesh)
-        shapes["reference"] = setup.placed(jax.eval_shape(freeze, policy))
+        shapes["reference"] = placed(jax.eval_shape(freeze, policy), mesh)
     parts, progress = checkpoints.restore(step, shapes)
     reference = parts.get("reference")
     if reference is None and setup.config.uses_reference:
-        reference = {} if setup.config.model.lora_rank else setup.frozen_start()
+        reference = {} if setup.config.model.lora_rank else setup.frozen_start(config.seed)
     optimizer = parts.get("optimizer", optimizer)
-    return State(parts["policy"], setup.base(), reference, optimizer, progress)
+    return State(parts["policy"], setup.base(config.seed), reference, optimizer, progress)

@@ -2,7 +2,9 @@
 
 import importlib.metadata
 import json
+import os
 import platform
+from collections.abc import Container
 from typing import Any
 
 import jax
@@ -45,6 +47,8 @@ def describe(setup: Setup) -> dict[str, Any]:
         "grouping": "the rollouts of one drawn prompt; a prompt drawn twice makes two groups",
         "reference": _reference(setup),
         "chat_template": setup.source.tokenizer.chat_template,
+        "vocabulary": None if setup.source.folder else task.vocabulary,
+        "directory": os.getcwd(),  # where the config's relative paths start
         "versions": versions | {name: importlib.metadata.version(name) for name in _LIBRARIES},
         "devices": {
             "kind": jax.devices()[0].device_kind,
@@ -61,11 +65,12 @@ def describe(setup: Setup) -> dict[str, Any]:
     return json.loads(files.to_json(document))
 
 
-def check_resumable(run: RunDirectory, old: dict[str, Any], new: dict[str, Any]) -> None:
-    """Refuses any change to what is being trained, naming the key."""
-    before, after = flatten(old["config"]), flatten(new["config"])
-    same = {kind: old["fingerprints"][kind] == new["fingerprints"][kind] for kind in _LOCATIONS}
-    free = _FREE + tuple(key for kind, keys in _LOCATIONS.items() if same[kind] for key in keys)
+def check_settings(
+    run: RunDirectory, old: dict[str, Any], new: dict[str, Any], moved: Container[str] = _LOCATIONS
+) -> None:
+    """Refuses a config that differs in what is trained. The kinds in `moved` may be elsewhere."""
+    before, after = flatten(old), flatten(new)
+    free = _FREE + tuple(key for kind, keys in _LOCATIONS.items() if kind in moved for key in keys)
     if before["eval.every"] and after["eval.every"]:
         free += ("eval.every",)
     changed = [
@@ -73,17 +78,23 @@ def check_resumable(run: RunDirectory, old: dict[str, Any], new: dict[str, Any])
         for key, value in after.items()
         if before.get(key, value) != value and not key.startswith(free)
     ]
-    if not changed:
-        names = {kind: [k for k in keys if after[k]] for kind, keys in _LOCATIONS.items()}
-        changed = [
-            f"the content of its {kind} ({', '.join(names[kind]) or 'task.name'}) has changed"
-            for kind in _LOCATIONS
-            if not same[kind]
-        ]
-    if list(old["code"]["rewards"]) != list(new["code"]["rewards"]) and not changed:
-        changed = [f"its rewards (task.rewards) were {', '.join(old['code']['rewards'])}"]
     if changed:
-        raise UsageError(f"{run.path} holds another run: {'; '.join(changed)}. Use a new workdir")
+        _refuse(run, "; ".join(changed))
+
+
+def check_resumable(run: RunDirectory, old: dict[str, Any], new: dict[str, Any]) -> None:
+    """Refuses any change to what is being trained, naming the key."""
+    same = [kind for kind in _LOCATIONS if old["fingerprints"][kind] == new["fingerprints"][kind]]
+    check_settings(run, old["config"], new["config"], same)
+    for kind in _LOCATIONS.keys() - same:
+        keys = [key for key in _LOCATIONS[kind] if flatten(new["config"])[key]] or ["task"]
+        _refuse(run, f"the content of its {kind} ({', '.join(keys)}) has changed")
+    if list(old["code"]["rewards"]) != list(new["code"]["rewards"]):
+        _refuse(run, f"its rewards (task.rewards) were {', '.join(old['code']['rewards'])}")
+
+
+def _refuse(run: RunDirectory, difference: str) -> None:
+    raise UsageError(f"{run.path} holds another run: {difference}. Use a new workdir")
 
 
 def resumed(old: dict[str, Any], new: dict[str, Any], step: int) -> dict[str, Any]:

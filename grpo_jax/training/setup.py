@@ -3,7 +3,6 @@
 import dataclasses
 from typing import Any
 
-import jax
 from jax.sharding import Mesh
 
 from grpo_jax.errors import UsageError
@@ -38,39 +37,14 @@ class Setup:
 
     def with_dtype(self, dtype: str) -> "Setup":
         """The same run in the compute type that `auto` chose on the machine where it began."""
-        return assemble(self.config, self.task, self.mesh, dtype)
+        return assemble(self.config, self.task, self.mesh, self.source, dtype)
 
-    def initial_policy(self) -> Weights:
-        rank, seed = self.config.model.lora_rank, self.config.seed
-        if rank:
-            return {
-                "lora": weights.initial_adapters(self.source.architecture, rank, self.mesh, seed)
-            }
-        return {"params": weights.initial_params(self.source, self.mesh, seed)}
-
-    def frozen_start(self) -> Weights:
+    def frozen_start(self, seed: int) -> Weights:
         """The starting weights in the compute type: LoRA's base, or the reference."""
-        return {
-            "params": weights.initial_params(self.source, self.mesh, self.config.seed, self.dtype)
-        }
+        return {"params": weights.initial_params(self.source, self.mesh, seed, self.dtype)}
 
-    def base(self) -> Weights:
-        return self.frozen_start() if self.config.model.lora_rank else {}
-
-    def policy_shapes(self) -> Weights:
-        """What is trained, as shapes with their shardings."""
-        a, rank = self.source.architecture, self.config.model.lora_rank
-        shapes = (
-            {"lora": weights.adapter_shapes(a, rank)} if rank else {"params": weights.shapes_of(a)}
-        )
-        return self.placed(shapes)
-
-    def placed(self, shapes: Any) -> Any:
-        return jax.tree.map(
-            lambda x, where: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=where),
-            shapes,
-            sharding.weight_shardings(shapes, self.mesh),
-        )
+    def base(self, seed: int) -> Weights:
+        return self.frozen_start(seed) if self.config.model.lora_rank else {}
 
 
 def prepare(config: RunConfig, **data: Any) -> Setup:
@@ -86,11 +60,20 @@ def prepare(config: RunConfig, **data: Any) -> Setup:
         raise UsageError(
             "warm_start.steps needs demonstrations: set task.demonstration_column, or no warm start"
         )
-    return assemble(config, task, mesh)
+    return assemble(config, task, mesh, open_model(config.model, task.vocabulary))
 
 
-def assemble(config: RunConfig, task: Task, mesh: Mesh, dtype: str | None = None) -> Setup:
-    source = open_model(config.model, task.vocabulary)
+def checked_renderer(config: RunConfig, source: ModelSource, task: Task) -> Renderer:
+    a = source.architecture
+    room = a.max_positions - config.rollout.max_new_tokens
+    renderer = Renderer(source.tokenizer, config.prompt, room, a.vocab_size)
+    renderer.check_lengths(task)
+    return renderer
+
+
+def assemble(
+    config: RunConfig, task: Task, mesh: Mesh, source: ModelSource, dtype: str | None = None
+) -> Setup:
     a = source.architecture
     if a.kv_heads % mesh.shape["tensor"]:
         raise UsageError(
@@ -98,13 +81,7 @@ def assemble(config: RunConfig, task: Task, mesh: Mesh, dtype: str | None = None
         )
     if source.folder is not None:
         weights.check_tensors(source)
-    renderer = Renderer(
-        source.tokenizer,
-        config.prompt,
-        a.max_positions - config.rollout.max_new_tokens,
-        a.vocab_size,
-    )
-    renderer.check_lengths(task)
+    renderer = checked_renderer(config, source, task)
     function = load_function(config.loss.function) if config.loss.function else None
     if function is not None:
         check_function(function, config.loss.function, config.loss_config)

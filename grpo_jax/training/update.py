@@ -187,7 +187,7 @@ def check_function(function: LossFunction, name: str, loss: objective.LossConfig
     reference = tokens if loss.uses_reference else None
     try:
         jax.eval_shape(
-            functools.partial(_losses, function), tokens, tokens, tokens, reference, targets, loss
+            functools.partial(_losses, function), loss, tokens, tokens, tokens, reference, targets
         )
     except Exception as error:
         raise UsageError(f"loss.function={name} failed with {describe_error(error)}") from error
@@ -219,12 +219,12 @@ def _token_weights(
 
 def _losses(
     function: LossFunction | None,
+    loss: objective.LossConfig,
     logp: jax.Array,
     entropy: jax.Array | None,
     old_logp: jax.Array,
     ref_logp: jax.Array | None,
     targets: Targets,
-    loss: objective.LossConfig,
 ) -> tuple[jax.Array, dict[str, jax.Array]]:
     """The weighted loss of rollouts[N, T], and the sum of each diagnostic over their tokens."""
     result = (function or objective.token_losses)(
@@ -274,7 +274,7 @@ def _gradient(
         old = jnp.where(on_policy, jax.lax.stop_gradient(logp), old_logp)
         slots = (logp, entropy if with_entropy else None, old, ref_logp, targets)
         rollouts = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), slots)
-        value, sums = _losses(function, *rollouts, loss)
+        value, sums = _losses(function, loss, *rollouts)
         return value, (logp, sums)
 
     grads, (logp, sums) = jax.grad(total, has_aux=True)(policy)

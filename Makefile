@@ -1,0 +1,31 @@
+# Each target sets up the virtual environment that it needs.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: quickstart test lint test-peers
+
+quickstart: $(VENV)/.installed
+	$(BIN)/grpo-jax sweep --config=quickstart --workdir=runs/quickstart
+
+test: $(VENV)/.extra-test
+	$(BIN)/pytest -n 2 --dist loadfile
+
+lint: $(VENV)/.extra-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Against Transformers, on a real pretrained model, and in Chromium, which must be installed.
+test-peers: $(VENV)/.extra-test $(VENV)/.extra-peers
+	$(BIN)/pytest -m peer
+
+$(VENV)/.installed: setup.py constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet -c constraints.txt -e .
+	touch $@
+
+$(VENV)/.extra-%: $(VENV)/.installed
+	$(BIN)/pip install --quiet -c constraints.txt -e '.[$*]'
+	touch $@

@@ -1,0 +1,57 @@
+"""Parses the command line, and turns a user's mistake into one message and status 2."""
+
+import argparse
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+import grpo_jax
+from grpo_jax import terminal
+from grpo_jax.cli import audit, evaluate, export, options, preview, report, sweep, train
+from grpo_jax.errors import UsageError
+
+_COMMANDS = {
+    "train": train,
+    "sweep": sweep,
+    "preview": preview,
+    "eval": evaluate,
+    "report": report,
+    "export": export,
+    "audit": audit,
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message} (see {self.prog} --help)")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _Parser(prog="grpo-jax", description="Group-relative policy optimisation in JAX.")
+    parser.add_argument("--version", action="version", version=grpo_jax.__version__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, module in _COMMANDS.items():
+        module.configure(
+            commands.add_parser(name, help=module.HELP, description=module.HELP, allow_abbrev=False)
+        )
+    try:
+        words, overrides = options.split_overrides(sys.argv[1:] if argv is None else argv)
+        args = parser.parse_args(words)
+        if overrides and "overrides" not in args:
+            raise UsageError(f"{args.command} takes no --config.{next(iter(overrides))}")
+        args.overrides = overrides
+        status = _COMMANDS[args.command].run(args)
+        sys.stdout.flush()
+        return status
+    except UsageError as error:
+        terminal.say(f"grpo-jax: error: {error}")
+        return 2
+    except KeyboardInterrupt as interrupt:
+        resumable = "; the same command resumes it" if hasattr(interrupt, "number") else ""
+        terminal.say(f"grpo-jax: stopped{resumable}")
+        return 128 + getattr(interrupt, "number", signal.SIGINT)
+    except BrokenPipeError:  # such as `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0

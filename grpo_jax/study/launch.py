@@ -1,0 +1,229 @@
+"""Where a sweep's runs train: in this process, side by side on this machine, or under Slurm."""
+
+import dataclasses
+import os
+import shutil
+import subprocess
+import sys
+import time
+import traceback
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+from grpo_jax import terminal
+from grpo_jax.config import to_dict
+from grpo_jax.errors import UsageError
+from grpo_jax.records import files
+from grpo_jax.records.run import RunDirectory
+from grpo_jax.records.sweep import SweepDirectory, SweepEntry
+from grpo_jax.training.config import RunConfig
+from grpo_jax.training.interrupts import deferred_interrupts
+from grpo_jax.training.run import run_training
+from grpo_jax.training.setup import prepare
+
+_POLL_SECONDS = 0.2
+_REQUEUE_WAIT_SECONDS = 120
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    entry: SweepEntry
+    config: RunConfig
+
+    def status(self, directory: SweepDirectory) -> str:
+        try:
+            summary = directory.run(self.entry).read_summary()
+        except UsageError:
+            return "damaged"
+        if summary.get("status") == "finished" and summary["step"] != self.config.steps:
+            return "unfinished"
+        return summary.get("status", "new")
+
+    def ticket(self, directory: SweepDirectory) -> Path:
+        """Writes the file from which another process learns the job, and to which it replies."""
+        path = directory.path / "jobs" / f"{self.entry.name}.json"
+        with files.writing(path):
+            path.parent.mkdir(exist_ok=True)
+            path.with_suffix(".taken").unlink(missing_ok=True)
+        files.write_document(path, {"config": to_dict(self.config)})
+        return path
+
+
+class Launcher(Protocol):
+    shares_devices: bool  # whether runs use this process's devices, so it can try them first
+
+    def check(self) -> None:
+        """Raises `UsageError` if this launcher cannot work here."""
+
+    def train(
+        self, directory: SweepDirectory, jobs: Sequence[Job]
+    ) -> Iterator[tuple[Job, str | None]]:
+        """Yields each job as it ends, with its error if it failed."""
+
+
+def attempt(config: RunConfig, run: RunDirectory) -> str | None:
+    """Trains one run, and returns why it failed if it did."""
+    try:
+        run_training(prepare(config), run, run.path.name)
+    except UsageError as error:
+        return str(error)
+    except Exception as error:
+        terminal.say(traceback.format_exc())
+        return f"{type(error).__name__}: {error}"
+    return None
+
+
+class InProcess:
+    """One run after another, sharing compiled programs."""
+
+    shares_devices = True
+
+    def check(self) -> None:
+        pass
+
+    def train(
+        self, directory: SweepDirectory, jobs: Sequence[Job]
+    ) -> Iterator[tuple[Job, str | None]]:
+        for job in jobs:
+            yield job, attempt(job.config, directory.run(job.entry))
+
+
+@dataclasses.dataclass
+class SideBySide:
+    """Worker processes, each with its own devices or cores, that take jobs from one list."""
+
+    workers: int
+    shares_devices: bool = False
+
+    def check(self) -> None:
+        self._shares = _device_shares(self.workers)
+
+    def train(
+        self, directory: SweepDirectory, jobs: Sequence[Job]
+    ) -> Iterator[tuple[Job, str | None]]:
+        waiting = {job.ticket(directory): job for job in jobs}
+
+        def start(share: dict[str, str]) -> subprocess.Popen[bytes]:
+            command = _worker_command(*(os.path.relpath(t, directory.path) for t in waiting))
+            return subprocess.Popen([*command, str(directory.path)], env=os.environ | share)
+
+        workers = [(share, start(share)) for share in self._shares[: len(jobs)]]
+        try:
+            with deferred_interrupts() as check_interrupt:
+                while waiting:
+                    time.sleep(_POLL_SECONDS)
+                    check_interrupt()
+                    ended = all(process.poll() is not None for _, process in workers)
+                    taken = [t for t in waiting if t.with_suffix(".taken").exists()]
+                    for ticket in taken or (list(waiting) if ended else []):
+                        reply = files.read_document(ticket) or {}
+                        if "error" in reply or ended:
+                            yield waiting.pop(ticket), reply.get("error", "its process died")
+                    if ended:  # runs that no worker lived to reach
+                        workers = [(s, start(s)) for s in self._shares[: len(waiting)]]
+        finally:
+            for _, process in workers:
+                process.terminate()
+            for _, process in workers:
+                process.wait()
+
+
+@dataclasses.dataclass
+class Slurm:
+    """A job array, through submitit. A job that is preempted or times out is queued again."""
+
+    options: dict[str, str]
+    cluster: str = "slurm"
+    shares_devices: bool = False
+
+    def check(self) -> None:
+        try:
+            import submitit  # noqa: F401
+        except ImportError:
+            raise UsageError("--slurm needs submitit: install grpo_jax with [slurm]") from None
+        if self.cluster == "slurm" and shutil.which("sbatch") is None:
+            raise UsageError("--slurm: sbatch was not found on this machine")
+
+    def train(
+        self, directory: SweepDirectory, jobs: Sequence[Job]
+    ) -> Iterator[tuple[Job, str | None]]:
+        import submitit
+
+        tickets = [job.ticket(directory) for job in jobs]
+        options: dict[str, Any] = {
+            k: int(v) if v.isdecimal() else v for k, v in self.options.items()
+        }
+        folder = directory.path / "jobs" / "logs"
+        try:
+            if self.cluster == "slurm":
+                executor: Any = submitit.SlurmExecutor(folder, max_num_timeout=1000)
+                options = {"job_name": "grpo-jax", "time": 240} | options
+            else:
+                executor = submitit.LocalExecutor(folder)
+            executor.update_parameters(**options)
+            submitted = executor.submit_array([_Requeueable(str(t)) for t in tickets])
+        except (ValueError, submitit.core.utils.FailedJobError) as error:
+            raise UsageError(f"--slurm: {error}") from None
+        waiting = dict(zip(submitted, zip(jobs, tickets, strict=True), strict=True))
+        if submitted:
+            terminal.say(f"Submitted {submitted[0].job_id}. Jobs go on if this command is stopped")
+        for slurm in submitit.helpers.as_completed(submitted, poll_frequency=2):
+            job, ticket = waiting[slurm]
+            lost = f"job {slurm.job_id} ended without a result; see {slurm.paths.stderr}"
+            yield job, (files.read_document(ticket) or {}).get("error", lost)
+
+
+class _Requeueable:
+    """What submitit runs. It holds only a path: the settings travel as JSON."""
+
+    def __init__(self, ticket: str) -> None:
+        self.ticket = ticket
+        self.process: subprocess.Popen[bytes] | None = None
+
+    def __call__(self) -> None:
+        ticket = Path(self.ticket)
+        ticket.with_suffix(".taken").unlink(missing_ok=True)
+        self.process = subprocess.Popen([*_worker_command(str(ticket)), str(ticket.parent.parent)])
+        while self.process.poll() is None:  # `wait` holds a lock that `checkpoint` needs
+            time.sleep(_POLL_SECONDS)
+        if self.process.returncode in (128 + 15, -15):
+            # Slurm told the run to stop, and is about to requeue or kill this job.
+            time.sleep(_REQUEUE_WAIT_SECONDS)
+
+    def checkpoint(self) -> Any:
+        """submitit calls this shortly before the job's time is up: save, then start again."""
+        import submitit
+
+        if self.process is not None:
+            self.process.terminate()
+            self.process.wait()
+        return submitit.helpers.DelayedSubmission(_Requeueable(self.ticket))
+
+
+def _worker_command(*tickets: str) -> list[str]:
+    return [sys.executable, "-m", "grpo_jax.study.launch_worker", *tickets]
+
+
+def _device_shares(workers: int) -> list[dict[str, str]]:
+    """The environment that confines each worker to its part of the machine."""
+    # Asked in another process, since the first to open an accelerator keeps it.
+    probe = "import jax; print(jax.default_backend(), jax.local_device_count())"
+    answer = subprocess.run([sys.executable, "-c", probe], capture_output=True, text=True)
+    if answer.returncode:
+        raise UsageError(f"--jobs: JAX does not start: {answer.stderr.strip().splitlines()[-1]}")
+    platform, count = answer.stdout.split()[-2:]
+    if platform == "tpu":
+        variable, units = "TPU_VISIBLE_CHIPS", list(map(str, range(int(count))))
+    elif platform == "gpu":
+        variable = "CUDA_VISIBLE_DEVICES"
+        units = (os.environ.get(variable) or ",".join(map(str, range(int(count))))).split(",")
+    else:
+        cores = getattr(os, "sched_getaffinity", lambda _: range(os.cpu_count() or 1))(0)
+        variable, units = "GRPO_JAX_CORES", list(map(str, sorted(cores)))
+    if workers > len(units):
+        raise UsageError(f"--jobs {workers} is more than this machine's {len(units)} {platform}s")
+    size, alone = len(units) // workers, {}
+    if platform == "tpu":
+        size, alone = 1, {"TPU_CHIPS_PER_PROCESS_BOUNDS": "1,1,1", "TPU_PROCESS_BOUNDS": "1,1,1"}
+    return [alone | {variable: ",".join(units[i * size : (i + 1) * size])} for i in range(workers)]

@@ -1,0 +1,137 @@
+"""Transformers as the independent implementation. These need torch, and one needs a download."""
+
+import numpy as np
+import pytest
+
+import grpo_jax
+from grpo_jax import presets
+from grpo_jax.models import weights
+from grpo_jax.models.source import ModelConfig, open_model
+from grpo_jax.models.transformer import Transformer
+from grpo_jax.rollout.layout import Packer
+from grpo_jax.rollout.sampler import Sampler, Sampling
+from grpo_jax.rollout.scoring import batch_logp
+from tests.models.test_loading import LLAMA3_ROPE
+from tests.support import (
+    LLAMA,
+    batches,
+    mesh_of,
+    train_tiny,
+    varied,
+    write_checkpoint,
+    write_tokenizer,
+)
+
+pytestmark = pytest.mark.peer
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+FAMILIES = {
+    "llama, tied": {"tie_word_embeddings": True},
+    "llama, biased": {"attention_bias": True, "mlp_bias": True},
+    "llama 3": {"rope_parameters": LLAMA3_ROPE | {"rope_theta": 5e5}},
+    "qwen2": {"model_type": "qwen2", "rope_theta": 1e6, "tie_word_embeddings": True},
+    "qwen3": {"model_type": "qwen3", "head_dim": 16},
+}
+
+
+def their_logp(name, prompts, group, tokens):
+    import torch
+    import transformers
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    rows = []
+    for g, completion in zip(group, tokens, strict=True):
+        with torch.no_grad():
+            logits = model(torch.tensor([[*prompts[g], *completion]])).logits[0]
+        every = logits[len(prompts[g]) - 1 : -1].log_softmax(-1).numpy()
+        rows.append(every[np.arange(len(completion)), completion])
+    return np.array(rows)
+
+
+def check_sampler_and_trainer(name, prompts):
+    source, mesh = open_model(ModelConfig(name=str(name)), None), mesh_of()
+    model = Transformer(source.architecture)
+    variables = {"params": weights.initial_params(source, mesh, 0)}
+    samples = Sampler(model, mesh, source.tokenizer).sample(
+        variables, prompts, 2, Sampling(12, ignore_stop=True), key=[0]
+    )
+    group, mask = np.repeat(np.arange(len(prompts)), 2), np.ones(samples.tokens.shape, bool)
+    packed = Packer(1, 4096, len(group)).pack(prompts, group, samples.tokens, mask)
+    expected = their_logp(name, prompts, group, samples.tokens)
+    scored = batch_logp(model, variables, packed, mask, 1.0)
+    print(f"{name}: largest gap {np.abs([samples.logp - expected, scored - expected]).max():.1e}")
+    np.testing.assert_allclose(samples.logp, expected, rtol=0, atol=1e-3)
+    np.testing.assert_allclose(scored, expected, rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_matches_at_short_and_long_positions(tmp_path, family):
+    import torch
+    import transformers
+
+    settings = LLAMA | FAMILIES[family]
+    config = transformers.AutoConfig.for_model(settings.pop("model_type"), **settings)
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    for name, parameter in model.named_parameters():
+        torch.nn.init.normal_(parameter, mean=float("norm" in name), std=0.2)
+    model.to(torch.bfloat16).save_pretrained(tmp_path, max_shard_size="20KB")
+    write_tokenizer(tmp_path)
+    rng = np.random.default_rng(0)
+    check_sampler_and_trainer(tmp_path, [rng.integers(3, 260, n) for n in (5, 3000)])
+
+
+def test_the_real_model_matches():
+    tokenizer = open_model(ModelConfig(name=SMOL), None).tokenizer
+    questions = ["What is 6 times 7?", "Count on: " + ", ".join(map(str, range(300)))]
+    texts = [tokenizer.chat([{"role": "user", "content": q}], {}) for q in questions]
+    check_sampler_and_trainer(SMOL, list(map(np.array, tokenizer.encode(texts, add_special=False))))
+
+
+def check_export(run, folder, step):
+    """The weights of `step` sampled the next step's rollouts, so the record holds their logp."""
+    assert grpo_jax.export(run, folder, step=step) == step
+    batch = batches(run)[step]
+    theirs = their_logp(folder, batch.prompt_tokens, batch.group, batch.tokens)
+    np.testing.assert_allclose(theirs[batch.mask], batch.old_logp[batch.mask], rtol=0, atol=1e-3)
+    return batch, theirs
+
+
+@pytest.mark.parametrize(("real", "rank"), [(False, 0), (False, 4), (True, 8)])
+def test_an_exported_model_gives_our_log_probabilities(tmp_path, real, rank):
+    import transformers
+
+    name = SMOL if real else write_checkpoint(tmp_path / "base", FAMILIES["qwen2"])
+    overrides = {
+        "model.name": name,
+        "model.lora_rank": rank,
+        "model.lora_alpha": 2.0 * rank,
+        "model.compute_dtype": "float32",
+        "steps": 3,
+        "rollout.prompts_per_step": 2,
+        "rollout.group_size": 4,
+        "rollout.max_new_tokens": 6,
+        "optimizer.learning_rate": 1e-3,
+        "eval.every": 0,
+        "checkpoint.every": 2,
+        "checkpoint.keep": 2,
+        "mesh.fsdp": 1,
+    }
+    examples = [{"prompt": f"Say something about {n}."} for n in range(6)]
+    run, folder = tmp_path / "run", tmp_path / "exported"
+    grpo_jax.train(presets.files(), run, overrides=overrides, examples=examples, rewards=[varied])
+    batch, trained = check_export(run, folder, 2)
+    untrained = their_logp(name, batch.prompt_tokens, batch.group, batch.tokens)
+    assert np.abs(trained - untrained)[batch.mask].max() > 0.01
+    tokenizers = [transformers.AutoTokenizer.from_pretrained(path) for path in (folder, name)]
+    chats = [t.apply_chat_template([{"role": "user", "content": "Hi"}]) for t in tokenizers]
+    assert chats[0] == chats[1]
+
+
+def test_a_model_trained_from_random_weights_exports_too(tmp_path):
+    import transformers
+
+    train_tiny(tmp_path / "run", {"checkpoint.keep": 3})
+    batch, _ = check_export(tmp_path / "run", tmp_path / "exported", 2)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "exported")
+    assert tokenizer(batch.prompt[0])["input_ids"] == batch.prompt_tokens[0].tolist()

@@ -1,0 +1,124 @@
+import json
+
+import jax
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from grpo_jax import UsageError
+from grpo_jax.models import sharding, weights
+from grpo_jax.models.architecture import from_config
+from grpo_jax.models.source import ModelConfig, open_model
+from tests.support import LLAMA, mesh_of, random_weights, write_checkpoint
+
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+
+
+def opened(folder):
+    return open_model(ModelConfig(name=str(folder)), None)
+
+
+def test_sharded_files_load_straight_into_device_shards(tmp_path):
+    folder = write_checkpoint(tmp_path / "model")
+    tensors = load_file(folder / "model.safetensors")
+    (folder / "model.safetensors").unlink()
+    homes = {name: f"model-0000{i % 2 + 1}-of-00002.safetensors" for i, name in enumerate(tensors)}
+    for file in set(homes.values()):
+        save_file({k: v for k, v in tensors.items() if homes[k] == file}, folder / file)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": homes}))
+    source = opened(folder)
+    params = weights.initial_params(source, mesh_of(fsdp=2, tensor=2), seed=0)
+    expected = random_weights(source.architecture)["params"]
+    jax.tree.map(np.testing.assert_array_equal, params, expected)
+    assert params["layers"]["up_proj"]["weight"].addressable_shards[0].data.shape == (2, 24, 16)
+
+
+def test_frozen_weights_are_the_same_whether_loaded_or_converted(tmp_path):
+    source, mesh = opened(write_checkpoint(tmp_path)), mesh_of()
+    converted = weights.frozen(weights.initial_params(source, mesh, 0), "bfloat16", mesh)
+    loaded = weights.initial_params(source, mesh, 0, "bfloat16")
+    jax.tree.map(np.testing.assert_array_equal, loaded, converted)
+
+
+def test_random_weights_depend_on_the_seed_and_not_on_the_mesh():
+    source = open_model(ModelConfig(), ["a", "b"])
+    one, four, other = (
+        weights.initial_params(source, mesh, seed)
+        for mesh, seed in [(mesh_of(), 0), (mesh_of(fsdp=2, tensor=2), 0), (mesh_of(), 1)]
+    )
+    jax.tree.map(np.testing.assert_array_equal, one, four)
+    assert not np.allclose(one["embed_tokens"], other["embed_tokens"])
+
+
+def test_old_and_current_config_files_give_the_same_architecture():
+    old = LLAMA | {"rope_theta": 5e5, "rope_scaling": LLAMA3_ROPE}
+    current = LLAMA | {"rope_parameters": LLAMA3_ROPE | {"rope_theta": 5e5}, "head_dim": 8}
+    assert from_config(old, "old") == from_config(current, "current")
+    assert from_config(old, "old").rope_llama3 == (8, 1, 4, 64)
+
+
+@pytest.mark.parametrize(
+    ("settings", "named"),
+    [
+        ({"model_type": "gpt2"}, "gpt2"),
+        ({"hidden_act": "gelu"}, "hidden_act"),
+        ({"rope_scaling": {"type": "yarn", "factor": 4}}, "yarn"),
+        ({"rope_parameters": {"rope_type": "linear"}}, "linear"),
+        ({"model_type": "qwen2", "use_sliding_window": True}, "use_sliding_window"),
+        ({"layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
+        ({"quantization_config": {"bits": 4}}, "quantization_config"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "architectures"),
+    ],
+)
+def test_unsupported_settings_are_refused_by_name(settings, named):
+    with pytest.raises(UsageError, match=named):
+        from_config(LLAMA | settings, "model")
+
+
+@pytest.mark.parametrize(
+    ("edit", "named"),
+    [
+        (lambda t: t.pop("model.layers.1.mlp.up_proj.weight"), "lacks.*layers.1.mlp.up_proj"),
+        (lambda t: t.update({"model.norm.weight": np.ones(3, "f")}), r"model.norm.weight.*\(3,\)"),
+        (lambda t: t.update({"model.layers.0.mlp.up_proj.bias": np.ones(48, "f")}), "up_proj.bias"),
+        (lambda t: t.update({"model.norm.weight": np.ones(32, "int8")}), "I8"),
+    ],
+)
+def test_tensors_that_do_not_fit_are_refused_by_name(tmp_path, edit, named):
+    with pytest.raises(UsageError, match=named):
+        weights.check_tensors(opened(write_checkpoint(tmp_path, edit=edit)))
+
+
+def test_a_cut_off_weight_file_is_named(tmp_path):
+    path = write_checkpoint(tmp_path) / "model.safetensors"
+    path.write_bytes(path.read_bytes()[:-100])
+    with pytest.raises(UsageError, match=r"cannot read .*model\.safetensors"):
+        weights.check_tensors(opened(tmp_path))
+
+
+def test_stop_ids_come_from_the_generation_config_too(tmp_path):
+    (write_checkpoint(tmp_path) / "generation_config.json").write_text('{"eos_token_id": [2, 1]}')
+    assert opened(tmp_path).tokenizer.stop_ids == (1, 2)
+
+
+def test_ids_beyond_the_tokenizer_decode_to_nothing(tmp_path):
+    tokenizer = opened(write_checkpoint(tmp_path)).tokenizer
+    (ids,) = tokenizer.encode(["hi"], add_special=False)
+    assert tokenizer.decode([[ids[0], 270, ids[1]]]) == ["hi"]
+
+
+@pytest.mark.parametrize("sizes", [(1, 8, 1), (3, -1, 1), (-1, -1, 1), (0, 1, 1)])
+def test_a_mesh_that_does_not_fit_is_refused(sizes):
+    with pytest.raises(UsageError, match=r"mesh\.fsdp"):
+        sharding.make_mesh(sharding.MeshConfig(*sizes))
+
+
+def test_the_default_mesh_uses_every_device():
+    assert sharding.make_mesh(sharding.MeshConfig()).size == len(jax.devices())

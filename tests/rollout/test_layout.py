@@ -1,0 +1,74 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from grpo_jax.models.transformer import Transformer
+from grpo_jax.rollout.layout import Packer
+from grpo_jax.rollout.scoring import batch_logp
+from tests.support import ARCHITECTURE, naive_logp, random_weights
+
+
+def rollouts(seed, groups, size, longest_prompt, span, vocabulary):
+    rng = np.random.default_rng(seed)
+    prompts = [
+        rng.integers(vocabulary, size=n) for n in rng.integers(1, longest_prompt + 1, groups)
+    ]
+    group = np.repeat(np.arange(groups), rng.integers(1, size + 1, groups))
+    tokens = rng.integers(vocabulary, size=(len(group), span))
+    mask = np.arange(span) < rng.integers(0, span + 1, (len(group), 1))
+    return prompts, group, tokens, mask & (rng.random(mask.shape) < 0.9)
+
+
+@given(
+    seed=st.integers(0, 10**6),
+    shards=st.integers(1, 3),
+    capacity=st.sampled_from([1, 200, 4096]),
+    vocabulary=st.sampled_from([2, 24]),
+)
+def test_every_scored_token_sees_exactly_its_own_past(seed, shards, capacity, vocabulary):
+    prompts, group, tokens, mask = rollouts(seed, 6, 6, 20, 12, vocabulary)
+    seen = []
+    for micro in Packer(shards, capacity, 16).pack(prompts, group, tokens, mask):
+        for row, slot in np.argwhere(micro.rollouts >= 0):
+            token, depth, end = micro.packed.nodes[row]
+            r = micro.rollouts[row, slot]
+            seen.append(r)
+            for t in np.flatnonzero(mask[r]):
+                edge = micro.packed.edge_of[row, slot, t]
+                node, target = micro.packed.edges[row, :, edge]
+                visible = np.flatnonzero((np.arange(len(end)) <= node) & (end > node))
+                assert token[visible].tolist() == [*prompts[group[r]], *tokens[r, :t]]
+                assert depth[visible].tolist() == list(range(len(visible)))
+                assert target == tokens[r, t]
+                assert edge < micro.packed.counts[row]
+                assert depth[node] < micro.packed.depth
+    assert sorted(seen) == np.flatnonzero(mask.any(axis=1)).tolist()
+
+
+def test_a_prompt_and_repeated_prefixes_are_stored_once():
+    tokens = np.array([[7, 8, 9], [7, 8, 9], [7, 6, 5], [4, 4, 4]])
+    (micro,) = Packer(1, 4096, 4).pack(
+        [np.array([1, 2, 3])], np.zeros(4, int), tokens, np.ones((4, 3), bool)
+    )
+    # The prompt, then 4 4, 7, 7 6 and 7 8. Nothing is predicted from a last token.
+    assert micro.packed.nodes[0, 0, :9].tolist() == [1, 2, 3, 4, 4, 7, 6, 8, 0]
+    assert micro.packed.counts.tolist() == [8]
+
+
+@pytest.mark.parametrize(("longest_prompt", "span"), [(9, 7), (150, 70)])
+def test_packed_scores_equal_those_of_whole_sequences(longest_prompt, span):
+    prompts, group, tokens, mask = rollouts(0, 3, 5, longest_prompt, span, 3)
+    model, weights = Transformer(ARCHITECTURE), random_weights()
+    packed = Packer(2, 256, 16).pack(prompts, group, tokens, mask)
+    expected, _ = naive_logp(model, weights, prompts, group, tokens, 0.7)
+    actual = batch_logp(model, weights, packed, mask, 0.7)
+    np.testing.assert_allclose(actual, np.where(mask, expected, 0), atol=5e-5)
+
+
+def test_varied_batches_need_few_shapes():
+    shapes = set()
+    for seed in range(100):
+        for micro in Packer(1, 2048, 32).pack(*rollouts(seed, 4, 8, 200, 256, 24)):
+            shapes.add((micro.packed.nodes.shape, micro.packed.edge_of.shape, micro.packed.depth))
+    assert len(shapes) <= 9

@@ -1,0 +1,209 @@
+"""Small models, configs and the naive computations that the tuned ones are checked against."""
+
+import functools
+import json
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import tokenizers
+from flax import traverse_util
+from safetensors.numpy import save_file
+
+from grpo_jax import presets
+from grpo_jax.config import resolve
+from grpo_jax.models import sharding, weights
+from grpo_jax.models.architecture import Architecture, from_config
+from grpo_jax.models.transformer import output_matrix
+from grpo_jax.records.audit import read_batches
+from grpo_jax.records.run import RunDirectory
+from grpo_jax.training.setup import prepare
+
+ARCHITECTURE = Architecture(
+    vocab_size=24, layers=2, width=32, heads=4, kv_heads=2, head_size=8, mlp_width=48
+)
+
+# A maze run of a second or two. Tests that keep these shapes share their compiled programs.
+TINY = {
+    "steps": 4,
+    "task.maze_size": 3,
+    "task.eval_size": 4,
+    "model.width": 32,
+    "warm_start.steps": 25,
+    "warm_start.batch_size": 8,
+    "warm_start.learning_rate": 1e-2,
+    "rollout.prompts_per_step": 4,
+    "rollout.group_size": 4,
+    "rollout.max_new_tokens": 8,
+    "optimizer.learning_rate": 1e-3,
+    "eval.every": 2,
+    "eval.samples": 4,
+    "checkpoint.every": 2,
+    "mesh.fsdp": 1,
+}
+
+
+def tiny_setup(overrides=None, **data):
+    return prepare(resolve(presets.quickstart(), TINY | (overrides or {})), **data)
+
+
+def train_tiny(workdir, overrides=None, **data):
+    from grpo_jax import train
+
+    return train(presets.quickstart(), workdir, overrides=TINY | (overrides or {}), **data)
+
+
+def tiny_flags(overrides=None):
+    values = TINY | (overrides or {})
+    return ["--config=quickstart", *(f"--config.{key}={value}" for key, value in values.items())]
+
+
+def start_command(*words, **options):
+    return subprocess.Popen(
+        [sys.executable, "-m", "grpo_jax", *map(str, words)],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        **options,
+    )
+
+
+def varied(completion_ids, **_):
+    """A reward that differs within almost every group."""
+    return [sum(i * token for i, token in enumerate(ids, 1)) % 17 / 16 for ids in completion_ids]
+
+
+def logs(workdir, log="metrics"):
+    """A log's lines, without timings."""
+    lines = RunDirectory(workdir).read(log)
+    return [{k: v for k, v in line.items() if not k.endswith("_seconds")} for line in lines]
+
+
+def batches(workdir):
+    return [batch for _, batch in read_batches(RunDirectory(workdir).audit)]
+
+
+def history(workdir):
+    """All that a run left behind, in a form that compares exactly."""
+    import orbax.checkpoint as ocp
+
+    last = max(RunDirectory(workdir).checkpoints.glob("[0-9]*"), key=lambda path: int(path.name))
+    with ocp.StandardCheckpointer() as reader:
+        state = [reader.restore(last / part) for part in ("policy", "optimizer")]
+    groups = [
+        {name: repr(np.asarray(value).tolist()) for name, value in vars(batch).items()}
+        for batch in batches(workdir)
+    ]
+    return {
+        "state": [np.asarray(x).tobytes() for x in jax.tree.leaves(state)],
+        "metrics": logs(workdir),
+        "eval": logs(workdir, "eval"),
+        "groups": groups,
+        "summary": RunDirectory(workdir).read_summary(),
+    }
+
+
+def mesh_of(data=1, fsdp=1, tensor=1):
+    return sharding.make_mesh(sharding.MeshConfig(data, fsdp, tensor))
+
+
+def random_like(shapes, seed=0, scale=0.2):
+    """Far from the usual initialisation, so that every weight matters."""
+    rng = np.random.default_rng(seed)
+
+    def draw(path, like):
+        return (path[-1].key == "scale") + scale * rng.standard_normal(like.shape, np.float32)
+
+    return jax.tree.map_with_path(draw, shapes)
+
+
+def random_weights(architecture=ARCHITECTURE, seed=0):
+    return {"params": random_like(weights.shapes_of(architecture), seed)}
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def naive_log_softmax(model, variables, tokens, temperature=1.0):
+    """[R, L, V] for whole sequences: no sharing, no cache, no chunks."""
+
+    def attend(q, k, v, layer):
+        return jax.nn.dot_product_attention(q, k, v, scale=1.0, is_causal=True)
+
+    positions = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
+    plain = model.clone(activations=None, remat=False)
+    hidden, _ = plain.apply(variables, tokens, positions, attend)
+    return jax.nn.log_softmax(hidden @ output_matrix(variables).T / temperature)
+
+
+def naive_logp(model, variables, prompts, group, tokens, temperature=1.0):
+    """Log-probabilities and entropies[R, T] of completions, each after its own copy of a prompt."""
+    span = tokens.shape[1]
+    whole = np.zeros((len(tokens), max(map(len, prompts)) + span), np.int32)
+    columns = np.array([len(prompts[g]) for g in group])[:, None] + np.arange(span)
+    for row, g in enumerate(group):
+        whole[row, : len(prompts[g]) + span] = [*prompts[g], *tokens[row]]
+    every = naive_log_softmax(model, variables, whole, temperature)
+    every = every[np.arange(len(tokens))[:, None], columns - 1]
+    chosen = jnp.take_along_axis(every, tokens[..., None], axis=-1)[..., 0]
+    return chosen, -jnp.sum(jnp.exp(every) * every, axis=-1)
+
+
+def assert_trees_close(actual, expected, tolerance=2e-5):
+    """Each array is equal to within `tolerance` of the largest entry of the expected one."""
+    assert jax.tree.structure(actual) == jax.tree.structure(expected)
+    for a, e in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        np.testing.assert_allclose(a, e, rtol=0, atol=tolerance * np.abs(e).max() + 1e-9)
+
+
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}<{{ m.role }}>{{ m.content }}</s>{% endfor %}"
+    "{% if add_generation_prompt %}<assistant>"
+    "{% if enable_thinking is defined and not enable_thinking %}<quick>{% endif %}{% endif %}"
+)
+LLAMA = {
+    "model_type": "llama",
+    "vocab_size": 272,  # more rows than the tokenizer's 260 entries
+    "num_hidden_layers": 2,
+    "hidden_size": 32,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "intermediate_size": 48,
+    "max_position_embeddings": 4096,
+    "eos_token_id": 1,
+}
+
+
+def write_tokenizer(folder, template=TEMPLATE, adds_bos=True):
+    """Bytes, plus the merge "ab". Id 0 is BOS; ids 1 and 2 are special too."""
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    vocabulary = {word: i for i, word in enumerate(["<s>", "</s>", "<end>", *alphabet, "ab"])}
+    inner = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [("a", "b")]))
+    inner.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    inner.decoder = tokenizers.decoders.ByteLevel()
+    inner.add_special_tokens(["<s>", "</s>", "<end>"])
+    if adds_bos:
+        inner.post_processor = tokenizers.processors.TemplateProcessing(
+            single="<s> $A", special_tokens=[("<s>", 0)]
+        )
+    inner.save(str(folder / "tokenizer.json"))
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "</s>"}
+    settings |= {"bos_token": "<s>"} if adds_bos else {}
+    settings |= {"chat_template": template} if template else {}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+
+
+def write_checkpoint(folder, settings=None, edit=lambda tensors: None, **tokenizer):
+    """A small random Hugging Face folder. `edit` may change its tensors first."""
+    folder.mkdir(exist_ok=True)
+    config = LLAMA | (settings or {})
+    (folder / "config.json").write_text(json.dumps(config))
+    write_tokenizer(folder, **tokenizer)
+    tensors = {}
+    params = random_weights(from_config(config, "test"))["params"]
+    for name, value in traverse_util.flatten_dict(params).items():
+        layers = enumerate(value) if name[0] == "layers" else [(None, value)]
+        tensors |= {weights.tensor_name(name, i): part for i, part in layers}
+    edit(tensors)
+    save_file(tensors, folder / "model.safetensors")
+    return folder

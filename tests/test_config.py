@@ -1,0 +1,76 @@
+import json
+
+import pytest
+
+from grpo_jax import UsageError, presets
+from grpo_jax.cli import options
+from grpo_jax.config import fields, from_dict, resolve, to_dict
+
+
+def test_the_order_is_preset_then_recipe_then_flags():
+    config = presets.quickstart()
+    config.loss.kl_coef = 0.5
+    resolved = resolve(config, {"loss.clip_high": "0.3", "recipe": "dapo"})
+    assert (resolved.loss.kl_coef, resolved.loss.clip_high) == (0, 0.3)
+    assert resolved.rollout.flat_groups == "resample"
+    assert resolved.optimizer.learning_rate == config.optimizer.learning_rate
+
+
+@pytest.mark.parametrize(
+    ("key", "text", "value"),
+    [
+        ("loss.kl_coef", "0.04", 0.04),
+        ("loss.clip_low", "none", None),
+        ("advantage.normalization", "none", "none"),
+        ("steps", "1e3", 1000),
+        ("rollout.ignore_stop", "True", True),
+        ("prompt.system", "007", "007"),
+        ("rollout.stop_strings", "</answer>", ("</answer>",)),
+        ("rollout.stop_strings", '["a,b", "\\n"]', ("a,b", "\n")),
+    ],
+)
+def test_flags_are_read_as_their_settings_type(key, text, value):
+    section, _, name = key.rpartition(".")
+    resolved = to_dict(resolve(presets.quickstart(), {key: text}))
+    assert resolved.get(section, resolved)[name] == value
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "message"),
+    [
+        ("loss.kl_coeff", 1, "did you mean loss.kl_coef"),
+        ("group_size", 4, "did you mean rollout.group_size"),
+        ("advantage.normalization", "stdev", r"advantage\.normalization.*stdev"),
+        ("recipe", "ppo2", "recipe must be one of"),
+        ("rollout.group_size", 1, r"rollout\.group_size must be at least 2"),
+        ("rollout.temperature", 0, r"rollout\.temperature must be above 0"),
+        ("rollout.top_p", 1.5, r"rollout\.top_p"),
+        ("steps", "2.5", "steps takes a whole number"),
+        ("optimizer.learning_rate", "nan", r"optimizer\.learning_rate must be finite"),
+        ("update.minibatches", 17, r"update\.minibatches"),
+        ("loss.kl_coef", -1, r"^loss\.kl_coef"),
+        ("eval.metric", "pass@3", r"eval\.metric"),
+        ("prompt.template_args", "x=1", r"prompt\.template_args"),
+    ],
+)
+def test_a_bad_setting_is_refused_by_name(key, value, message):
+    with pytest.raises(UsageError, match=message):
+        resolve(presets.quickstart(), {key: value})
+
+
+def test_derived_values_follow_what_they_derive_from():
+    resolved = resolve(presets.quickstart(), {"rollout.max_new_tokens": 40})
+    assert resolved.loss_config.length_constant == 40
+
+
+@pytest.mark.parametrize("name", options.PRESETS)
+def test_presets_survive_json_and_refuse_new_keys(name):
+    config = getattr(presets, name)()
+    resolved = resolve(config)
+    assert from_dict(json.loads(json.dumps(to_dict(resolved)))) == resolved
+    with pytest.raises(AttributeError, match="locked"):
+        config.loss.kl_coeff = 1
+
+
+def test_every_setting_is_described():
+    assert all(field.metadata["doc"].endswith(".") for field in fields().values())

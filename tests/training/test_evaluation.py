@@ -1,0 +1,37 @@
+import jax
+import numpy as np
+import pytest
+
+from grpo_jax.rollout.collect import EVALUATION
+from grpo_jax.training import evaluation
+from grpo_jax.training.config import EvalConfig
+from grpo_jax.training.loop import new_state
+from tests.support import tiny_setup
+
+
+@pytest.mark.parametrize(
+    ("answers", "expected"),
+    [("aab", 1), ("abb", 0), ("abc", 1 / 3), (["a", None, None], 1), ([None, None], 0)],
+)
+def test_majority_vote_shares_ties_and_ignores_missing_answers(answers, expected):
+    right = [answer == "a" for answer in answers]
+    assert evaluation.majority_vote(list(answers), right) == pytest.approx(expected)
+
+
+def test_every_prompt_is_scored_once_and_pass_at_k_is_unbiased(monkeypatch):
+    monkeypatch.setattr(evaluation, "_ROLLOUTS_AT_ONCE", 16)
+    asked = []
+
+    def one_in_four(prompts, **_):
+        asked.extend(prompts)
+        return [float(i % 4 == 0) for i in range(len(prompts))]
+
+    setup = tiny_setup({"task.eval_size": 11, "warm_start.steps": 0}, rewards=[one_in_four])
+    weights = new_state(setup).decoding_weights(setup.dtype, setup.mesh)
+    line = evaluation.evaluate(
+        setup.collector, weights, setup.task.test, EvalConfig(samples=4), EVALUATION, 0
+    )
+    assert asked == [example.prompt for example in setup.task.test for _ in range(4)]
+    assert [line[k] for k in ("count", "pass@1", "pass@2", "pass@4")] == [11, 0.25, 0.5, 1]
+    assert sum(part["count"] for part in line["slices"].values()) == 11
+    assert np.isfinite(jax.tree.leaves(line)).all()

@@ -1,0 +1,60 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from grpo_jax.training.optimizer import Optimizer, OptimizerConfig
+from tests.support import mesh_of
+
+
+def tree(weight, scale=None):
+    return {"weight": jnp.array([weight], "f"), "scale": jnp.array(scale or weight, "f")}
+
+
+def run(config, params, gradients):
+    optimizer = Optimizer(config, mesh_of())
+    state = optimizer.init(params)
+    for grads in gradients:
+        params, state, norm = optimizer.apply(params, state, grads, config.learning_rate)
+    return params, state, norm
+
+
+def test_tiny_adam_steps_add_up_and_nothing_decays_unasked():
+    params, _, _ = run(OptimizerConfig(), tree([0.02, 5.0]), [tree([0.1, 0.0]) for _ in range(100)])
+    np.testing.assert_allclose(0.02 - params["weight"][0, 0], 1e-4, rtol=2e-3)
+    assert params["weight"][0, 1] == 5
+
+
+def test_sgd_clips_then_applies_momentum_and_decays_only_matrices():
+    config = OptimizerConfig(name="sgd", learning_rate=0.1, momentum=0.5, weight_decay=0.2)
+    params, _, norm = run(config, tree([1.0]), [tree([3.0], [4.0]), tree([3.0], [4.0])])
+    assert norm == 5
+    # Clipped to (0.6, 0.8); the second step carries half of the first.
+    np.testing.assert_allclose(params["weight"], [[0.92 - 0.1 * (0.9 + 0.2 * 0.92)]], rtol=1e-6)
+    np.testing.assert_allclose(params["scale"], [1 - 0.08 - 0.12], rtol=1e-6)
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_a_gradient_that_is_not_finite_changes_nothing(bad):
+    config = OptimizerConfig(learning_rate=0.1, weight_decay=0.1)
+    expected = run(config, tree([1.0, 2.0]), [tree([0.5, 0.5])])
+    actual = run(config, tree([1.0, 2.0]), [tree([0.5, 0.5]), tree([bad, 0.5], [0.5, 0.5])])
+    jax.tree.map(np.testing.assert_array_equal, actual[:2], expected[:2])
+    assert not np.isfinite(actual[2])
+
+
+@pytest.mark.parametrize(
+    ("settings", "rates"),
+    [
+        ({}, [1, 1, 1, 1, 1, 1]),
+        ({"warmup_steps": 2}, [0.5, 1, 1, 1, 1, 1]),
+        ({"schedule": "linear"}, [1, 0.75, 0.5, 0.25, 0, 0]),
+        (
+            {"schedule": "cosine", "warmup_steps": 2, "final_fraction": 0.2},
+            [0.5, 1, 1, 0.6, 0.2, 0.2],
+        ),
+    ],
+)
+def test_schedules_over_a_horizon_of_four_steps(settings, rates):
+    config = OptimizerConfig(learning_rate=1.0, **settings)
+    assert [config.rate(step, 4) for step in range(1, 7)] == pytest.approx(rates)
