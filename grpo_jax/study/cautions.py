@@ -92,6 +92,12 @@ def _seeds(comparison: Comparison) -> Iterator[str]:
         yield f"One seed gives no interval{also}. A sweep with --seeds 3 or more gives one."
     elif lonely:
         yield f"One seed gives no interval and no verdict: {_some(lonely)}."
+    seeds = {frozenset(v.scores(comparison.metric)) for v in comparison.variants} - {frozenset()}
+    if len(seeds) > 1:
+        yield (
+            "The variants' means are over different seeds. Go by the differences, which use only "
+            "the seeds that both sides have."
+        )
     if scores and (same := [v.label for v in others if v.scores(comparison.metric) == scores]):
         yield (
             f"{_some(same)} scored exactly as the baseline in every seed: the setting may have "
@@ -128,13 +134,15 @@ def _undeclared(comparison: Comparison) -> Iterator[str]:
 
 
 def _budgets(comparison: Comparison) -> Iterator[str]:
-    baseline, *others = [variant for variant in comparison.variants if variant.counted] or [None]
+    if not (variants := [variant for variant in comparison.variants if variant.counted]):
+        return
+    baseline, *others = variants
 
     def spent(variant: Variant, name: str) -> float:
         return float(np.mean([run.budget()[name] for run in variant.counted]))
 
     for name in ("rollouts", "updates"):
-        if baseline and (base := spent(baseline, name)) > 0:
+        if (base := spent(baseline, name)) > 0:
             ratios = {variant.label: spent(variant, name) / base for variant in others}
             unequal = [
                 f"{k} ({r:.2f}×)" for k, r in ratios.items() if abs(r - 1) > _BUDGET_TOLERANCE

@@ -9,7 +9,7 @@ from grpo_jax.records.run import Log
 from grpo_jax.rollout.diagnostics import PASS_RATE_BINS
 from grpo_jax.study.comparison import RATE, Comparison
 from grpo_jax.study.runs import Columns, number
-from grpo_jax.study.statistics import mean_and_margin
+from grpo_jax.study.statistics import mean_and_error
 
 # What a curve can be drawn against: the column, and the axis's label.
 AXES = {
@@ -51,7 +51,10 @@ _FAMILIES = {"reward": "Raw reward", "shaped": "Shaped reward", "logged": "Logge
 
 @dataclasses.dataclass(frozen=True)
 class Series:
-    """One variant's mean over seeds, and its 95% band: NaN where there is only one seed.
+    """One variant's mean over seeds, and its standard error: NaN where there is only one seed.
+
+    Bands are one standard error wide on each side. A 95% band is 4.3 times that with three seeds
+    and 12.7 times with two, and flattens the curves that it surrounds.
 
     Attributes:
       x: Positions on each axis of `AXES`, or on the chart's own, under the name "x".
@@ -60,8 +63,7 @@ class Series:
     variant: int
     x: dict[str, np.ndarray]
     mean: np.ndarray
-    low: np.ndarray
-    high: np.ndarray
+    error: np.ndarray
 
 
 @dataclasses.dataclass(frozen=True)
@@ -112,18 +114,13 @@ def all_charts(comparison: Comparison) -> dict[str, list[Chart]]:
     return {name: charts for name, charts in drawn.items() if charts}
 
 
-def _series(variant: int, key: str, x: dict[str, np.ndarray], values: np.ndarray) -> list[Series]:
+def _series(variant: int, x: dict[str, np.ndarray], values: np.ndarray) -> list[Series]:
     """From values[seeds, points]. It is empty if they are all missing."""
-    mean, margin = mean_and_margin(values)
+    mean, error = mean_and_error(values)
     if not (kept := ~np.isnan(mean)).any():
         return []
-    low, high = mean - margin, mean + margin
-    if not np.any(values < 0) and "reward" not in key and "/" not in key:
-        low = np.maximum(low, 0)
-    if "@" in key or key.endswith(("_share", "_fraction", "_rate")):
-        high = np.minimum(high, 1)
     x = {name: positions[kept] for name, positions in x.items()}
-    return [Series(variant, x, mean[kept], low[kept], high[kept])]
+    return [Series(variant, x, mean[kept], error[kept])]
 
 
 def _curves(comparison: Comparison, log: Log, titles: dict[str, str]) -> list[Chart]:
@@ -136,12 +133,12 @@ def _curves(comparison: Comparison, log: Log, titles: dict[str, str]) -> list[Ch
         steps = np.unique(np.concatenate([table["step"] for table in tables]))
         window = -(-len(steps) // _POINTS) if log == "metrics" else 1
         x = {
-            axis: mean_and_margin(_windows(tables, column, steps, window))[0]
+            axis: mean_and_error(_windows(tables, column, steps, window))[0]
             for axis, (column, _) in AXES.items()
         }
         for chart in charts:
             values = _windows(tables, chart.key, steps, window)
-            chart.series.extend(_series(index, chart.key, x, values))
+            chart.series.extend(_series(index, x, values))
     return charts
 
 
@@ -158,17 +155,17 @@ def _windows(tables: list[Columns], key: str, steps: np.ndarray, window: int) ->
     return means
 
 
-def _on_own_axis(variant: int, key: str, rows: Sequence[Sequence[float]]) -> list[Series]:
+def _on_own_axis(variant: int, rows: Sequence[Sequence[float]]) -> list[Series]:
     if not rows:
         return []
-    return _series(variant, key, {"x": np.arange(len(rows[0]))}, np.array(rows, float))
+    return _series(variant, {"x": np.arange(len(rows[0]))}, np.array(rows, float))
 
 
 def _against_k(comparison: Comparison, kind: str, title: str) -> Chart:
     sizes, series = comparison.sizes(), []
     for index, variant in enumerate(comparison.variants):
         rows = [[number(run.result.get(f"{kind}@{k}")) for k in sizes] for run in variant.counted]
-        series += _on_own_axis(index, f"{kind}@k", rows)
+        series += _on_own_axis(index, rows)
     return Chart(f"{kind}@k", title, series, "k", list(map(str, sizes)))
 
 
@@ -179,7 +176,7 @@ def _rates(comparison: Comparison) -> Chart:
         scores = {r.settings[RATE]: r.scores(metric, validation=True) for r in variant.rates}
         seeds = dict.fromkeys(seed for by_seed in scores.values() for seed in by_seed)
         rows = [[scores.get(rate, {}).get(seed, np.nan) for rate in rates] for seed in seeds]
-        series += _on_own_axis(index, metric, rows)
+        series += _on_own_axis(index, rows)
     return Chart(RATE, f"Validation {metric}", series, "learning rate", [f"{r:g}" for r in rates])
 
 
@@ -190,5 +187,5 @@ def _by_pass_rate(comparison: Comparison, key: str, title: str) -> Chart:
         rows = [
             row / row.sum() for row in sums if row.sum() > 0 and len(row) == len(PASS_RATE_BINS)
         ]
-        series += _on_own_axis(index, f"{key}_share", rows)
+        series += _on_own_axis(index, rows)
     return Chart(key, title, series, "pass rate of the group", PASS_RATE_BINS)

@@ -3,10 +3,9 @@
 import dataclasses
 import json
 import math
+import statistics
 from collections.abc import Iterable
 from typing import Any
-
-import numpy as np
 
 from grpo_jax.study.runs import Run, number
 from grpo_jax.study.statistics import Difference, Estimate, estimate, paired_difference
@@ -129,8 +128,8 @@ def _at_best_rate(rates: list[Variant], metric: str) -> Variant:
     scores = [variant.scores(metric, validation=True) for variant in rates]
     seeds = [set(by_seed) for by_seed in scores if by_seed]
     shared = set.intersection(*seeds) if seeds else set()
-    means = [np.mean([s[seed] for seed in shared or s]) if s else -math.inf for s in scores]
-    return dataclasses.replace(rates[int(np.argmax(means))], rates=rates)
+    means = [statistics.fmean(s[k] for k in shared or s) if s else -math.inf for s in scores]
+    return dataclasses.replace(rates[means.index(max(means))], rates=rates)
 
 
 def _difference(variant: Variant, comparison: Comparison) -> Difference | None:

@@ -7,6 +7,7 @@ from typing import Any
 
 import matplotlib
 import matplotlib.style
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
@@ -28,6 +29,7 @@ _STYLE: dict[Any, Any] = {
     "axes.spines.right": False,
     "axes.edgecolor": "#888888",
     "axes.grid": True,
+    "axes.axisbelow": True,
     "axes.grid.axis": "y",
     "axes.xmargin": 0.02,
     "grid.color": "#e8e8e8",
@@ -62,7 +64,8 @@ def draw(charts: list[Chart], labels: list[str], axis: str) -> Figure:
     entry = 0.65 + _LETTER * max(map(len, names))
     width = max(columns * _PANEL[0], entry)
     across = min(len(names), int(width // entry))
-    legend = 0.15 + _LEGEND_ROW * -(-len(names) // across)
+    banded = any(np.isfinite(series.error).any() for chart in charts for series in chart.series)
+    legend = 0.1 + _LEGEND_ROW * (-(-len(names) // across) + banded)
     height, pitch = rows * _PANEL[1] + legend, width / columns
 
     figure = Figure(figsize=(width, height))
@@ -72,21 +75,26 @@ def draw(charts: list[Chart], labels: list[str], axis: str) -> Figure:
         size = (pitch - _LEFT - _RIGHT) / width, (_PANEL[1] - _ABOVE - _BELOW) / height
         _panel(figure.add_axes((left / width, bottom / height, *size)), chart, axis)
     handles = [Line2D([], [], **_line(variant)) for variant in shown]
-    figure.legend(handles, names, loc="lower center", ncols=across)
+    anchor = (0.5, banded * _LEGEND_ROW / height)
+    figure.legend(handles, names, loc="lower center", bbox_to_anchor=anchor, ncols=across)
+    if banded:
+        note = "Means over seeds, ± one standard error"
+        figure.text(0.5, 0.1 / height, note, ha="center", color="#666666", fontsize=8)
     return figure
 
 
 def _panel(axes: Axes, chart: Chart, axis: str) -> None:
     for series in chart.series:
         x, line = series.x["x" if chart.axis else axis], _line(series.variant)
-        axes.fill_between(x, series.low, series.high, color=line["color"], alpha=0.13, linewidth=0)
+        low, high = series.mean - series.error, series.mean + series.error
+        axes.fill_between(x, low, high, color=line["color"], alpha=0.13, linewidth=0)
         axes.plot(x, series.mean, marker="o" if len(x) <= 12 else "", markersize=3.5, **line)
     axes.set_title(_plain(chart.title, 45))
     axes.set_xlabel(chart.axis or AXES[axis][1])
-    axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
+    axes.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
     axes.yaxis.set_major_formatter("{x:.4g}")
     if chart.axis:
-        axes.set_xticks(range(len(chart.ticks)), chart.ticks)
+        axes.set_xticks(range(len(chart.ticks)), chart.ticks, fontsize=8)
     else:
         axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10], integer=axis != "time"))
         axes.xaxis.set_major_formatter(EngFormatter(sep="") if axis == "rollouts" else "{x:g}")

@@ -69,7 +69,8 @@ def _chart(chart: Chart) -> dict[str, Any]:
         {
             "variant": one.variant,
             "x": {name: _numbers(values) for name, values in one.x.items()},
-            **{name: _numbers(getattr(one, name)) for name in ("mean", "low", "high")},
+            "mean": _numbers(one.mean),
+            "error": _numbers(one.error),
         }
         for one in chart.series
     ]

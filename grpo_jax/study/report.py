@@ -74,16 +74,15 @@ def write_report(directory: str | os.PathLike[str], *, axis: str = "steps") -> R
 def show_report(report: Report) -> None:
     """Prints the verdicts, the warnings and where to find the rest, on standard output."""
     console = rich.console.Console(markup=False, highlight=False, emoji=False)
-    table = rich.table.Table(box=rich.box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for index, name in enumerate(report.verdicts.columns):
-        numeric = report.verdicts.is_numeric(index)
-        table.add_column(tables.show(name), justify="right" if numeric else "left", overflow="fold")
-    for row in report.verdicts.rows:
-        texts = list(map(tables.show, row))
-        table.add_row(*texts[:-1], rich.text.Text(texts[-1], _COLOURS.get(texts[-1], "")))
     if not console.is_terminal:
         console.width = 1000  # a log keeps each row on one line
-    console.print("", table, "", report.verdicts.caption, sep="\n")
+    columns = list(range(len(report.verdicts.columns)))
+    parts = [_for_terminal(report.verdicts, columns)]
+    unlimited = console.options.update_width(1000)
+    if report.comparison.family and console.measure(parts[0], options=unlimited)[1] > console.width:
+        parts = [_for_terminal(report.verdicts, c) for c in (columns[:-2], [0, *columns[-2:]])]
+    for part in (*parts, report.verdicts.caption):
+        console.print("", part, sep="\n")
     lines = [f"warning: {warning}" for warning in report.warnings]
     lines += [
         "",
@@ -91,6 +90,20 @@ def show_report(report: Report) -> None:
         f"Report: {report.page}",
     ]
     console.print(terminal.inert("\n".join(lines)), soft_wrap=True)
+
+
+def _for_terminal(verdicts: tables.Table, columns: list[int]) -> rich.table.Table:
+    table = rich.table.Table(box=rich.box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for column in columns:
+        table.add_column(
+            tables.show(verdicts.columns[column]),
+            justify="right" if verdicts.is_numeric(column) else "left",
+            overflow="fold",
+        )
+    for row in verdicts.rows:
+        *texts, last = (tables.show(row[column]) for column in columns)
+        table.add_row(*texts, rich.text.Text(last, _COLOURS.get(last, "")))
+    return table
 
 
 def _write_tables(folder: Path, made: dict[str, tables.Table]) -> None:

@@ -177,7 +177,7 @@ def _last(column: np.ndarray | None) -> float:
 
 def _flatten(nested: dict[str, Any]) -> dict[str, Any]:
     """As `grpo_jax.config.flatten`, whose module imports JAX."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in nested.items():
         if isinstance(value, dict):
             flat |= {f"{name}.{key}": item for key, item in value.items()}

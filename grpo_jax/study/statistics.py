@@ -40,14 +40,13 @@ class Difference(Estimate):
         return "better" if self.mean > 0 else "worse"
 
 
-def mean_and_margin(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Means over the first axis, leaving out NaN, and half the width of their 95% intervals."""
+def mean_and_error(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Means over the first axis, leaving out NaN, and their standard errors: NaN for one value."""
     count = np.sum(~np.isnan(values), axis=0)
     with np.errstate(all="ignore"):
         mean = np.nansum(values, axis=0) / count
         variance = np.nansum((values - mean) ** 2, axis=0) / (count - 1)
-        margin = special.stdtrit(count - 1, 1 - ALPHA / 2) * np.sqrt(variance / count)
-    return mean, np.where(count > 1, margin, np.nan)
+        return mean, np.where(count > 1, np.sqrt(variance / count), np.nan)
 
 
 def estimate(values: ArrayLike) -> Estimate | None:
@@ -55,7 +54,8 @@ def estimate(values: ArrayLike) -> Estimate | None:
     array = np.asarray(values, float)
     if not (count := int(np.sum(~np.isnan(array)))):
         return None
-    mean, margin = mean_and_margin(array)
+    mean, error = mean_and_error(array)
+    margin = special.stdtrit(count - 1, 1 - ALPHA / 2) * error
     return Estimate(float(mean), float(margin) if count > 1 else None, count)
 
 

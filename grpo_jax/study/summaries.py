@@ -85,7 +85,7 @@ def _pass_at_k(comparison: Comparison) -> Table:
     return Table("pass_at_k", ["variant", "k", "pass@k", "majority vote"], rows)
 
 
-def slice_order(name: str) -> tuple[Any, ...]:
+def _slice_order(name: str) -> tuple[Any, ...]:
     """Puts 8 before 10."""
     head = name.rstrip("0123456789")
     return head, len(name), name
@@ -93,14 +93,14 @@ def slice_order(name: str) -> tuple[Any, ...]:
 
 def _slices(comparison: Comparison) -> Table:
     metrics = comparison.headline_metrics() + [f"maj@{k}" for k in comparison.sizes()[1:][-1:]]
-    rows = []
+    rows: list[list[Any]] = []
     for variant in comparison.variants:
         slices = [mapping(run.result.get("slices")) for run in variant.counted]
         for name in set().union(*slices):
             lines = [mapping(by_name[name]) for by_name in slices if name in by_name]
             scores = [estimate([number(line.get(metric)) for line in lines]) for metric in metrics]
             rows.append([name, variant.label, lines[0].get("count"), *scores])
-    rows.sort(key=lambda row: slice_order(row[0]))
+    rows.sort(key=lambda row: _slice_order(row[0]))
     caption = "Held-out scores. These intervals are not corrected for the number of slices."
     return Table("slices", ["slice", "variant", "prompts", *metrics], rows, caption)
 
@@ -116,7 +116,7 @@ def _training_slices(comparison: Comparison) -> Table:
         for variant in comparison.variants
         for name in set().union(*(run.training_slices for run in variant.runs))
     ]
-    rows.sort(key=lambda row: slice_order(row[0]))
+    rows.sort(key=lambda row: _slice_order(row[0]))
     columns = ["slice", "variant", *(key.replace("_", " ") for key in _SLICE_DIAGNOSTICS)]
     return Table("training_slices", columns, rows, "Training prompts: means over steps and seeds.")
 

@@ -1,5 +1,9 @@
-"""Runs and sweeps with chosen scores, written through the real record classes without training."""
+"""Runs and sweeps with chosen scores, written through the real record classes without training.
 
+`python -m tests.study.synthetic DIR` writes a sweep of 100 runs, on which to time a report.
+"""
+
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -99,3 +103,29 @@ def write_sweep(path, variants) -> Path:
     path.mkdir(exist_ok=True)
     SweepDirectory(path).write(entries)
     return path
+
+
+def write_large_sweep(path):
+    """20 variants × 5 seeds, each of 400 steps with every diagnostic, two slices and an audit."""
+    rng = np.random.default_rng(0)
+    names = [
+        name for name, value in batch_statistics(make_batch(), 1.0).items() if type(value) is float
+    ]
+
+    def noise(step):
+        return dict(
+            zip(names, rng.normal(0.3 + step / 2000, 0.05, len(names)).tolist(), strict=True)
+        )
+
+    options = {"steps": 400, "batch": make_batch(), "metrics": noise}
+    grid = [
+        {NORM: name, "loss.kl_coef": weight}
+        for name in ("std", "none", "mean", "batch_std")
+        for weight in (0.0, 0.001, 0.01, 0.04, 0.1)
+    ]
+    scores = rng.normal(0.5, 0.02, (20, 5)) + rng.normal(0, 0.08, (20, 1))
+    write_sweep(path, [(*cell, options) for cell in zip(grid, scores.tolist(), strict=True)])
+
+
+if __name__ == "__main__":
+    write_large_sweep(Path(sys.argv[1]))

@@ -89,6 +89,7 @@ def test_a_one_at_a_time_ablation_is_labelled_by_its_change_and_is_not_tuned(tmp
     [
         ([0.2], {}, "One seed gives no interval and no verdict: normalization=mean"),
         (SCORES, {}, "may have had no effect"),
+        ([0.2, 0.3], {}, "means are over different seeds"),
         ([0.2, None], {}, "of 5 runs, 1 pending"),
         ([0.2, 0.3], {"config": {"loss.kl_coef": 0.1}}, "than the declared keys: loss.kl_coef."),
         ([0.2, 0.3], {"rollouts": 6}, "used 16 rollouts, unlike normalization=mean (1.50×)"),
@@ -121,9 +122,9 @@ def test_changed_data_is_an_undeclared_difference(tmp_path):
 
 def test_an_alert_is_told_once_for_all_the_runs_that_raise_it(tmp_path):
     collapse = {"steps": 60, "metrics": lambda step: {"informative_share": 0.5 * (step <= 20)}}
-    text = cautions(tmp_path, [(STD, SCORES, {"steps": 60}), (MEAN, [0.2, 0.3], collapse)])
+    text = cautions(tmp_path, [(STD, SCORES, {"steps": 60}), (MEAN, [0.2, 0.3, 0.4], collapse)])
     assert text.startswith("v1-s0, step 40: The share of informative groups is collapsing")
-    assert text.endswith("Likewise in v1-s1.")
+    assert text.endswith("Likewise in v1-s1; v1-s2.")
 
 
 def test_curves_by_hand(tmp_path):
@@ -136,7 +137,7 @@ def test_curves_by_hand(tmp_path):
         "time": [0, 100, 200],
     }
     np.testing.assert_allclose(held_out.mean, [0, 0.25, 0.5])
-    assert held_out.high[-1] == pytest.approx(0.5 + 4.3027 * 0.1 / 3**0.5, abs=1e-5)
+    assert held_out.error[-1] == pytest.approx(0.1 / 3**0.5)
     np.testing.assert_allclose(reward.mean, np.arange(1.5, 100, 2))  # windows of two steps
     np.testing.assert_allclose(reward.x["steps"], reward.mean)
     mass, groups = (chart.series[0].mean.tolist() for chart in charts["pass_rates"])

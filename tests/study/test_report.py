@@ -66,6 +66,17 @@ def test_a_sweep_is_reported_without_jax(tmp_path):
     assert page.index("<code>mixed</code>") < page.index("<code>flat</code>")
 
 
+@pytest.mark.usefixtures("no_figures")
+def test_a_narrow_terminal_gets_two_tables_and_no_broken_cell(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    monkeypatch.setenv("COLUMNS", "80")
+    write_sweep(tmp_path, [({NORM: "std"}, [0.1, 0.2, 0.3]), ({NORM: "mean"}, [0.4, 0.51, 0.62])])
+    show_report(write_report(tmp_path))
+    scores, verdict = re.findall("normalization=mean .*", capsys.readouterr().out)
+    assert "0.510 ± 0.273" in scores
+    assert re.search(r"\[\+0.285, \+0.335\] .*better", verdict)
+
+
 def test_hostile_text_stays_text(tmp_path, capsys):
     options = {"batch": make_batch(HOSTILE, HOSTILE)}
     variants = [({"prompt.system": text}, [0.1, 0.2], options) for text in ("", HOSTILE)]

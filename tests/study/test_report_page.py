@@ -60,7 +60,7 @@ def test_curves_switch_axis_bands_and_variants(page):
         page.select_option("#axis", axis)
         assert chart.locator("text").all_text_contents()[-2:] == ending
     chart.locator("circle").last.hover()
-    assert "0.51 [0.2367, 0.7833]" in page.inner_text("#tooltip")  # 4.3027 × 0.11 / √3 either way
+    assert "0.51 ± 0.06351" in page.inner_text("#tooltip")  # 0.11 / √3
     page.uncheck("#bands")
     page.locator("#legend button").first.click()
     assert (chart.locator("polyline").count(), chart.locator(".band").count()) == (1, 0)

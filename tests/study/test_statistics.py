@@ -7,7 +7,7 @@ from scipy import stats
 from grpo_jax.records.run import RunDirectory
 from grpo_jax.study.comparison import RATE, compare
 from grpo_jax.study.runs import Run
-from grpo_jax.study.statistics import estimate, mean_and_margin, paired_difference
+from grpo_jax.study.statistics import estimate, paired_difference
 
 NOWHERE = RunDirectory("unused")
 
@@ -26,8 +26,8 @@ def test_one_seed_has_no_interval_and_no_verdict():
 
 
 def test_intervals_cover_the_truth_95_times_in_100():
-    mean, margin = mean_and_margin(np.random.default_rng(0).normal(size=(3, 20_000)))
-    assert np.mean(np.abs(mean) <= margin) == pytest.approx(0.95, abs=0.005)
+    found = map(estimate, np.random.default_rng(0).normal(size=(5000, 3)))
+    assert np.mean([abs(e.mean) <= e.margin for e in found]) == pytest.approx(0.95, abs=0.01)
 
 
 @pytest.mark.parametrize("family", [1, 4])

@@ -37,11 +37,11 @@ function scale(values, from, to, { widen = false, least = 0 }) {
   if (high - low <= 1e-9 * Math.abs(high)) {
     [low, high] = low === 0 ? [0, 1] : [low - Math.abs(low) / 2, high + Math.abs(high) / 2];
   }
-  const rough = (high - low) / 5;
+  const rough = (high - low) / (widen ? 6 : 5);
   const power = 10 ** Math.floor(Math.log10(rough));
   const step = Math.max(least, power * [1, 2, 5, 10].find((m) => m * power >= rough * 0.999));
-  const first = widen ? Math.floor(low / step + 1e-9) : Math.ceil(low / step - 1e-9);
-  const last = widen ? Math.ceil(high / step - 1e-9) : Math.floor(high / step + 1e-9);
+  const first = widen ? Math.floor(low / step + 1e-3) : Math.ceil(low / step - 1e-9);
+  const last = widen ? Math.ceil(high / step - 1e-3) : Math.floor(high / step + 1e-9);
   if (widen) [low, high] = [first * step, last * step];
   const place = (value) => +(from + ((value - low) / (high - low)) * (to - from)).toFixed(1);
   place.ticks = Array.from({ length: last - first + 1 }, (_, i) => (first + i) * step);
@@ -56,7 +56,7 @@ function drawChart(chart, width) {
     .map((series) => ({
       variant: series.variant,
       points: series.x[axis]
-        .map((x, i) => ({ x, mean: series.mean[i], low: series.low[i], high: series.high[i] }))
+        .map((x, i) => ({ x, mean: series.mean[i], error: series.error[i] }))
         .filter((point) => point.x !== null && point.mean !== null),
     }))
     .filter((line) => line.points.length);
@@ -64,7 +64,7 @@ function drawChart(chart, width) {
   const height = Math.max(170, Math.round(width * 0.55));
   const [left, right, floor] = [44, width - 10, height - 36];
   const xs = chart.axis ? [...chart.ticks.keys()] : [0, ...points.map((point) => point.x)];
-  const ys = points.flatMap((p) => (bands ? [p.mean, p.low, p.high] : [p.mean]));
+  const ys = points.flatMap((p) => (bands ? [p.mean - (p.error ?? 0), p.mean + (p.error ?? 0)] : [p.mean]));
   const x = scale(xs, left, right, { least: axis === "time" ? 0 : 1 });
   const y = scale(ys, floor, 10, { widen: true });
   const nameOf = (value) => (chart.axis ? chart.ticks[value] : format(value));
@@ -94,14 +94,14 @@ function drawChart(chart, width) {
 
 function drawLine({ variant, points }, x, y, bands) {
   const fill = data.variants[variant].colour;
-  const trace = (part, field) => part.map((point) => `${x(point.x)},${y(point[field])}`).join(" ");
+  const trace = (part, side) => part.map((p) => `${x(p.x)},${y(p.mean + side * p.error)}`).join(" ");
   const shapes = [];
-  const known = bands ? points.filter((point) => point.low !== null) : [];
+  const known = bands ? points.filter((point) => point.error !== null) : [];
   if (known.length) {
-    const outline = `${trace(known, "high")} ${trace(known.reverse(), "low")}`;
+    const outline = `${trace(known, 1)} ${trace(known.reverse(), -1)}`;
     shapes.push(svg("polygon", { class: "band", fill, points: outline }));
   }
-  shapes.push(svg("polyline", { ...stroke(variant), points: trace(points, "mean") }));
+  shapes.push(svg("polyline", { ...stroke(variant), points: trace(points, 0) }));
   if (points.length <= 12) {
     shapes.push(...points.map((p) => svg("circle", { cx: x(p.x), cy: y(p.mean), r: 2.6, fill })));
   }
@@ -110,8 +110,8 @@ function drawLine({ variant, points }, x, y, bands) {
 
 function showTooltip(event, heading, rows) {
   const tip = byId("tooltip");
-  const line = ({ variant, mean, low, high }) => {
-    const band = low === null ? "" : ` [${format(low)}, ${format(high)}]`;
+  const line = ({ variant, mean, error }) => {
+    const band = error === null ? "" : ` ± ${format(error)}`;
     return html("div", {}, key(variant), html("b", {}, format(mean)), `${band} ${data.variants[variant].label}`);
   };
   tip.replaceChildren(html("div", {}, heading), ...rows.sort((a, b) => b.mean - a.mean).map(line));
