@@ -1,0 +1,47 @@
+"""Writes down the work that grpo-jax will do, for the peers: python prepare.py FILE KEY=VALUE...
+
+FILE holds the workload, and is rewritten as a `Job`. Downloads happen here, before any timing.
+"""
+
+import dataclasses
+import json
+import sys
+from pathlib import Path
+
+from job import Job
+from workloads import Workload
+
+from configs import workload_config
+from grpo_jax.config import resolve
+from grpo_jax.models.source import open_model
+from grpo_jax.tasks import load_task
+from grpo_jax.training.setup import checked_renderer
+
+
+def make_job(workload: Workload, overrides: dict[str, str]) -> Job:
+    config = resolve(workload_config(workload.name), overrides)
+    task = load_task(config.task, hold_out=False)
+    source = open_model(config.model, task.vocabulary)
+    renderer = checked_renderer(config, source, task)
+    prompts = {
+        seed: renderer.render(task.draw(seed, 0, workload.steps * workload.prompts))
+        for seed in {seed for _, seed in workload.runs}
+    }
+    return Job(
+        workload=workload,
+        model=str(source.folder),
+        architecture=dataclasses.asdict(source.architecture),
+        rows=[
+            [
+                {"prompt": text, "answer": example.answer or "", "length": len(tokens)}
+                for example, text, tokens in prompts[seed]
+            ]
+            for _, seed in workload.runs
+        ],
+    )
+
+
+if __name__ == "__main__":
+    path = Path(sys.argv[1])
+    overrides = dict(word.split("=", 1) for word in sys.argv[2:])
+    make_job(Workload(**json.loads(path.read_text())), overrides).write(path)

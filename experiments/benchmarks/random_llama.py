@@ -1,0 +1,73 @@
+"""The model and prompts of W2 and W4, as one Hugging Face folder that every trainer loads."""
+
+import json
+import os
+import string
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+
+from grpo_jax.models.tokenizer import WordTokenizer
+
+PROMPTS = "prompts.jsonl"
+_VOCABULARY, _LAYERS, _WIDTH, _HEADS, _MLP = 32, 4, 128, 4, 512
+_PROMPT_COUNT, _PROMPT_TOKENS = 2048, 12
+
+
+def folder() -> Path:
+    """Returns the folder, writing it into the user's cache on first use."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    path = cache / "grpo_jax" / "benchmarks" / "random-llama"
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        unfinished = Path(tempfile.mkdtemp(dir=path.parent))
+        write(unfinished)
+        unfinished.rename(path)
+    return path
+
+
+def write(path: Path) -> None:
+    rng = np.random.default_rng(0)
+    config = {
+        "architectures": ["LlamaForCausalLM"],
+        "model_type": "llama",
+        "vocab_size": _VOCABULARY,
+        "num_hidden_layers": _LAYERS,
+        "hidden_size": _WIDTH,
+        "num_attention_heads": _HEADS,
+        "num_key_value_heads": _HEADS,
+        "intermediate_size": _MLP,
+        "max_position_embeddings": 256,
+        "rms_norm_eps": 1e-6,
+        "rope_theta": 10_000.0,
+        "tie_word_embeddings": True,
+        "bos_token_id": None,
+        "eos_token_id": 0,
+    }
+    (path / "config.json").write_text(json.dumps(config, indent=2))
+    safetensors.numpy.save_file(_weights(rng), path / "model.safetensors", {"format": "pt"})
+    words = list(string.ascii_letters[: _VOCABULARY - 1])  # id 0 is the stop token
+    WordTokenizer(words).save(path)
+    prompts = (" ".join(row) for row in rng.choice(words, (_PROMPT_COUNT, _PROMPT_TOKENS)))
+    lines = [json.dumps({"prompt": prompt}) + "\n" for prompt in dict.fromkeys(prompts)]
+    (path / PROMPTS).write_text("".join(lines))
+
+
+def _weights(rng: np.random.Generator) -> dict[str, np.ndarray]:
+    layer = {f"self_attn.{name}_proj": (_WIDTH, _WIDTH) for name in "qkvo"} | {
+        "mlp.gate_proj": (_MLP, _WIDTH),
+        "mlp.up_proj": (_MLP, _WIDTH),
+        "mlp.down_proj": (_WIDTH, _MLP),
+        "input_layernorm": (_WIDTH,),
+        "post_attention_layernorm": (_WIDTH,),
+    }
+    shapes = {"embed_tokens": (_VOCABULARY, _WIDTH), "norm": (_WIDTH,)}
+    shapes |= {f"layers.{n}.{name}": shape for n in range(_LAYERS) for name, shape in layer.items()}
+    return {
+        f"model.{name}.weight": np.asarray(
+            rng.normal(0, 0.02, shape) if len(shape) == 2 else np.ones(shape), np.float32
+        )
+        for name, shape in shapes.items()
+    }
