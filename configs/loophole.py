@@ -26,11 +26,13 @@ def ends_at_goal(prompts: list[str], completions: list[str]) -> list[float]:
 
 def get_config() -> ConfigDict:
     config = presets.quickstart()
-    config.steps = 150
+    config.steps = 100
     config.warm_start.steps = 110
-    config.warm_start.learning_rate = 3e-3
+    config.warm_start.learning_rate = 1e-3
     config.task.rewards = FLAWED
     config.task.eval_rewards = "maze"
+    # The honest verifier ignores what follows the goal, so nothing else makes a rollout stop.
+    config.shaping.overlong_factor = 0.1
     config.optimizer.learning_rate = 2e-4
     config.eval.every = 25
     config.eval.samples = 8
