@@ -31,12 +31,14 @@ setup(
         "safetensors",
         "math-verify>=0.9",
         "filelock",
+        "google-crc32c",
         "jinja2",
         "matplotlib>=3.9",
         "numpy>=2",
         "pyarrow",
         "rich",
         "scipy",
+        "tensorboard",
     ],
     extras_require={
         "tpu": ["jax[tpu]"],
@@ -45,7 +47,7 @@ setup(
         "wandb": ["wandb"],
         "reasoning-gym": ["reasoning-gym"],
         "test": ["pytest", "pytest-xdist", "hypothesis", "submitit>=1.5"],
-        "peers": ["torch"],
+        "peers": ["torch", "playwright"],
         "lint": ["ruff", "mypy", "import-linter"],
     },
 )

@@ -18,7 +18,7 @@ def quickstart() -> ConfigDict:
             "steps": 400,
             "task.name": "maze",
             "task.eval_size": 128,
-            "warm_start.steps": 110,
+            "warm_start.steps": 50,
             "warm_start.learning_rate": 3e-3,
             "rollout.prompts_per_step": 16,
             "rollout.max_new_tokens": 15,

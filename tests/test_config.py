@@ -2,9 +2,10 @@ import json
 
 import pytest
 
+from docs import write_config
 from grpo_jax import UsageError, presets
 from grpo_jax.cli import options
-from grpo_jax.config import fields, from_dict, resolve, to_dict
+from grpo_jax.config import from_dict, resolve, to_dict
 
 
 def test_the_order_is_preset_then_recipe_then_flags():
@@ -72,5 +73,6 @@ def test_presets_survive_json_and_refuse_new_keys(name):
         config.loss.kl_coeff = 1
 
 
-def test_every_setting_is_described():
-    assert all(field.metadata["doc"].endswith(".") for field in fields().values())
+def test_the_manual_lists_the_current_settings():
+    written = write_config.PAGE.read_text(encoding="utf-8")
+    assert written == write_config.page(), "run python docs/write_config.py"

@@ -125,7 +125,10 @@ def _random_reader(seed: int) -> Reader:
         rng = np.random.default_rng([seed, zlib.crc32("/".join(name).encode()), layer])
         if name[-1] == "down":
             return rng.uniform(-1, 1, shape).astype(np.float32) * shape[-1] ** -0.5
-        return 0.02 * rng.standard_normal(shape, np.float32)
+        # Scaled by fan-in. With a fixed 0.02, narrow models start on a plateau that some seeds
+        # never leave. What writes to the residual stream starts smaller.
+        gain = 0.5 if {"o_proj", "down_proj"} & set(name) else 1.0
+        return gain * shape[-1] ** -0.5 * rng.standard_normal(shape, np.float32)
 
     def read(name: Name, shape: tuple[int, ...], index: Index) -> np.ndarray:
         if name[0] != "layers":

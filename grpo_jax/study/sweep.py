@@ -112,7 +112,8 @@ def _name(entry: SweepEntry, taken: set[str]) -> str:
     """A readable name, with a hash where that had to be simplified to be a file's."""
 
     def text(value: Any) -> str:
-        return value if isinstance(value, str) else json.dumps(value)
+        """Of a path, only the last part."""
+        return value.rpartition("/")[2] if isinstance(value, str) else json.dumps(value)
 
     parts = [f"{key.rpartition('.')[2]}={text(value)}" for key, value in entry.settings.items()]
     wanted = ",".join(parts)

@@ -10,6 +10,7 @@ from grpo_jax.models import sharding, weights
 from grpo_jax.models.precision import resolve_dtype
 from grpo_jax.models.source import ModelSource, open_model
 from grpo_jax.models.transformer import Transformer, Weights
+from grpo_jax.records import dashboards
 from grpo_jax.rollout.collect import Collector
 from grpo_jax.rollout.layout import Packer
 from grpo_jax.rollout.prompts import Renderer
@@ -49,6 +50,8 @@ class Setup:
 
 def prepare(config: RunConfig, **data: Any) -> Setup:
     """`data` are the examples and rewards given from Python, as `load_task` takes them."""
+    if config.logging.wandb_project:
+        dashboards.require_wandb()
     mesh = sharding.make_mesh(config.mesh)
     task = load_task(config.task, hold_out=config.eval.every > 0, **data)
     if config.eval.select == "best" and not len(task.validation):

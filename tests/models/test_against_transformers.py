@@ -1,5 +1,10 @@
 """Transformers as the independent implementation. These need torch, and one needs a download."""
 
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -15,6 +20,7 @@ from tests.models.test_loading import LLAMA3_ROPE
 from tests.support import (
     LLAMA,
     batches,
+    logs,
     mesh_of,
     train_tiny,
     varied,
@@ -135,3 +141,11 @@ def test_a_model_trained_from_random_weights_exports_too(tmp_path):
     batch, _ = check_export(tmp_path / "run", tmp_path / "exported", 2)
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "exported")
     assert tokenizer(batch.prompt[0])["input_ids"] == batch.prompt_tokens[0].tolist()
+
+
+def test_the_python_example_trains_and_exports_the_real_model(tmp_path):
+    example = Path(__file__).parents[2] / "examples" / "train_from_python.py"
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "1"}
+    subprocess.run([sys.executable, example], cwd=tmp_path, env=environment, check=True)
+    assert all(line["grad_norm"] > 0 for line in logs(tmp_path / "runs" / "sums"))
+    assert (tmp_path / "runs" / "sums-model" / "model.safetensors").exists()

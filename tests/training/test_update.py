@@ -165,9 +165,9 @@ def test_lora_trains_the_adapters_against_the_base_as_reference():
 
 
 def test_bfloat16_gradients_are_float32_and_close():
-    _, grads, _, _ = tuned(KL, rollouts(), model=MODEL.clone(dtype="bfloat16"))
+    _, grads, _, _ = tuned(LossConfig(), rollouts(), model=MODEL.clone(dtype="bfloat16"))
     assert {g.dtype for g in jax.tree.leaves(grads)} == {jnp.dtype("float32")}
-    assert_trees_close(grads, naive(KL, rollouts())[1], 0.06)
+    assert_trees_close(grads, naive(LossConfig(), rollouts())[1], 0.06)
 
 
 def test_numbers_and_aggregation_share_one_compiled_program():
