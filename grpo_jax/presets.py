@@ -15,7 +15,7 @@ def quickstart() -> ConfigDict:
     """A two-layer model learns 4×4 mazes in seconds, after a short supervised start."""
     return make_config(
         {
-            "steps": 400,
+            "steps": 200,
             "task.name": "maze",
             "task.eval_size": 128,
             "warm_start.steps": 50,
@@ -23,7 +23,7 @@ def quickstart() -> ConfigDict:
             "rollout.prompts_per_step": 16,
             "rollout.max_new_tokens": 15,
             "optimizer.learning_rate": 1e-4,
-            "eval.every": 100,
+            "eval.every": 50,
             "eval.samples": 64,
             "checkpoint.every": 200,
         }

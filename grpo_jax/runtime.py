@@ -1,6 +1,8 @@
 """Process-wide settings that make training faster. Commands apply them; importing does not."""
 
 import ctypes
+import importlib.metadata
+import importlib.util
 import os
 import platform
 from pathlib import Path
@@ -16,6 +18,7 @@ def tune_process() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         for parameter, value in ((_ARENA_MAX, 1), (_MMAP_MAX, 0), (_TRIM_THRESHOLD, -1)):
             mallopt(parameter, value)
+    _tune_cpu_compiler()
     import jax
 
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "grpo_jax" / "xla"
@@ -27,3 +30,16 @@ def tune_process() -> None:
         jax.config.update("jax_compilation_cache_dir", str(cache))
     if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+
+
+def _tune_cpu_compiler() -> None:
+    """XLA's library kernels for reductions are several times slower than the code it generates.
+
+    An unknown flag aborts the process, so this is kept to the releases it was tried on, and away
+    from accelerator plugins, which parse the flags again.
+    """
+    flag, flags = "--xla_cpu_experimental_ynn_fusion_type", os.environ.get("XLA_FLAGS", "")
+    release = importlib.metadata.version("jaxlib").rpartition(".")[0]
+    plugins = any(importlib.util.find_spec(name) for name in ("libtpu", "jax_plugins"))
+    if release in ("0.10", "0.12") and not plugins and flag not in flags:
+        os.environ["XLA_FLAGS"] = f"{flags} {flag}=-reduce".strip()

@@ -18,6 +18,11 @@ def inert(text: str) -> str:
     return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
+def mute() -> None:
+    """For the hosts of a run that leave the talking to its leader."""
+    _console.quiet = True
+
+
 def say(message: str) -> None:
     _console.print(inert(message), soft_wrap=True)
 

@@ -107,7 +107,7 @@ def _chunk(
     queries = jnp.tile(queries, (1, q.shape[3] // queries.shape[1]))[:, None, :, None]
     k, v = _gather(k, keys).swapaxes(2, 3), _gather(v, keys).swapaxes(2, 3)
     visible = (keys[:, :, None, None] <= queries) & (queries < ends[:, :, None, None])
-    return jnp.where(visible, batched_product("rnkmd,rnkcd->rnkmc", q, k, dtype), HIDDEN), k, v
+    return jnp.where(visible, batched_product(q, k, dtype, (-1, -1)), HIDDEN), k, v
 
 
 def _over_chunks(where: Plan, step: Callable[[Any, Any], Any], state: Any) -> Any:
@@ -129,9 +129,7 @@ def _forward(
 
     def step(i: jax.Array, so_far: Softmax) -> Softmax:
         scores, _, values = _chunk(q, k, v, where, i, dtype)
-        part = Softmax.over(
-            scores, lambda p: batched_product("rnkmc,rnkcd->rnkmd", p, values, dtype)
-        )
+        part = Softmax.over(scores, lambda p: batched_product(p, values, dtype))
         return so_far.join(part)
 
     total = _over_chunks(where, step, Softmax.empty(q))
@@ -147,7 +145,7 @@ def _backward(
     centre = jnp.sum(d_out * out, axis=-1, keepdims=True)
 
     def scatter(total: jax.Array, i: jax.Array, weights: jax.Array, x: jax.Array) -> jax.Array:
-        part = batched_product("rnkmc,rnkmd->rnkcd", weights, x, dtype).swapaxes(2, 3)
+        part = batched_product(weights, x, dtype, (-2, -2)).swapaxes(2, 3)
         add = jax.vmap(lambda row, at, new: row.at[at].add(new, mode="promise_in_bounds"))
         return add(total, where.keys[i], part)
 
@@ -155,8 +153,8 @@ def _backward(
         dq, dk, dv = sums
         scores, keys, values = _chunk(q, k, v, where, i, dtype)
         p = jnp.exp(scores - log_mass)
-        d_scores = p * (batched_product("rnkmd,rnkcd->rnkmc", d_out, values, dtype) - centre)
-        dq += batched_product("rnkmc,rnkcd->rnkmd", d_scores, keys, dtype)
+        d_scores = p * (batched_product(d_out, values, dtype, (-1, -1)) - centre)
+        dq += batched_product(d_scores, keys, dtype)
         return dq, scatter(dk, i, d_scores, q), scatter(dv, i, p, d_out)
 
     dq, dk, dv = _over_chunks(where, step, tuple(map(jnp.zeros_like, (q, k, v))))

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import jax
 import jax.numpy as jnp
+from jax.experimental.layout import Layout, with_layout_constraint
 
 _NARROWEST = 128  # on a CPU, the casts around smaller products cost more than they save
 
@@ -51,28 +52,53 @@ def product(subscripts: str, a: jax.Array, b: jax.Array, dtype: str) -> jax.Arra
         operand(a, dtype),
         operand(b, dtype),
         preferred_element_type=jnp.float32,
-        # Accelerators otherwise round float32 operands to fewer bits.
-        precision="highest" if dtype == "float32" else None,
+        precision=_precision(dtype),
     )
 
 
-def batched_product(subscripts: str, a: jax.Array, b: jax.Array, dtype: str) -> jax.Array:
-    """`product` for attention's many small matrices, which a CPU multiplies only in float32."""
+def batched_product(
+    a: jax.Array, b: jax.Array, dtype: str, contract: tuple[int, int] = (-1, -2)
+) -> jax.Array:
+    """Products of attention's many small matrices, which a CPU multiplies only in float32.
+
+    All but the last two axes are batch axes. Unlike an einsum, this never swaps its operands,
+    which would leave them in an order that has no fast kernel.
+    """
+    batch = tuple(range(a.ndim - 2))
+    axes = ((a.ndim + contract[0],), (b.ndim + contract[1],)), (batch, batch)
+
+    def multiply(a: jax.Array, b: jax.Array, dtype: str) -> jax.Array:
+        a, b = operand(a, dtype), operand(b, dtype)
+        return jax.lax.dot_general(
+            a, b, axes, _precision(dtype), preferred_element_type=jnp.float32
+        )
+
     return jax.lax.platform_dependent(
         a,
         b,
-        cpu=lambda a, b: product(subscripts, a, b, "float32"),
-        default=lambda a, b: product(subscripts, a, b, dtype),
+        cpu=functools.partial(multiply, dtype="float32"),
+        default=functools.partial(multiply, dtype=dtype),
     )
+
+
+def _precision(dtype: str) -> str | None:
+    """Accelerators round float32 operands to fewer bits unless told not to."""
+    return "highest" if dtype == "float32" else None
 
 
 def outer_sum(dy: jax.Array, x: jax.Array, dtype: str) -> jax.Array:
     """A weight's gradient[out, in], from dy[N, out] and x[N, in].
 
-    A CPU's bfloat16 kernel needs the left operand contiguous in N. Transposing the stored bits
-    keeps XLA from folding the transpose back into a slower product.
+    A CPU's fast kernels need the left operand contiguous in N. Left to itself, XLA folds the
+    transpose into a float32 product that takes three times as long.
     """
-    return product("on,ni->oi", stored(dy, dtype).T, x, dtype)
+
+    def transposed_first(dy: jax.Array, x: jax.Array) -> jax.Array:
+        left = with_layout_constraint(stored(dy, dtype).T, Layout((0, 1)))
+        return product("on,ni->oi", left, x, dtype)
+
+    direct = functools.partial(product, "no,ni->oi", dtype=dtype)
+    return jax.lax.platform_dependent(dy, x, cpu=transposed_first, default=direct)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))

@@ -63,7 +63,10 @@ class HuggingFaceTokenizer:
         )
 
     def encode(self, texts: Sequence[str], *, add_special: bool) -> list[list[int]]:
-        encoded = self._inner(list(texts), add_special_tokens=add_special, verbose=False)
+        try:
+            encoded = self._inner(list(texts), add_special_tokens=add_special, verbose=False)
+        except Exception as error:
+            raise UsageError(f"the tokenizer cannot encode {texts[0][:80]!r}: {error}") from None
         bos = self._inner.bos_token_id
         # A text that spells out its own BOS gets no second one.
         return [

@@ -60,6 +60,9 @@ def _draw(weights: jax.Array, uniforms: jax.Array) -> jax.Array:
 
 
 def _invert(weights: jax.Array, uniform: jax.Array) -> jax.Array:
-    # Rounding in the running sum must not let a weight of zero be drawn.
-    running = jnp.where(weights > 0, jnp.cumsum(weights, axis=-1), 0)
-    return jnp.argmax(running > uniform[..., None] * running.max(-1, keepdims=True), axis=-1)
+    index = jnp.arange(weights.shape[-1])
+    # A triangular product is a running sum, and at these sizes a faster one than `cumsum`.
+    running = jnp.dot(weights, (index[:, None] <= index).astype(weights.dtype), precision="highest")
+    running = jnp.where(weights > 0, running, 0)  # rounding must not let a zero weight be drawn
+    passed = running > uniform[..., None] * running.max(-1, keepdims=True)
+    return jnp.where(passed, index, index[-1]).min(axis=-1)

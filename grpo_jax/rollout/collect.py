@@ -3,9 +3,11 @@
 import dataclasses
 import json
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
+from grpo_jax import hosts
 from grpo_jax.errors import UsageError
 from grpo_jax.models.transformer import Weights
 from grpo_jax.records.batch import ACCEPTED, FLAT, SURPLUS, Batch, objects
@@ -142,14 +144,32 @@ class Collector:
         )
         asked = [prompt.example for prompt in prompts]
         examples = [example for example in asked for _ in range(size)]
-        scores, *again = (
-            scorer.score(examples, texts, ids, step=finished_steps, max_steps=self.max_steps)
-            for _ in range(1 + score_twice)
-        )
-        extras = [
-            json.dumps(dict(zip(scores.extras, values, strict=True)), default=str)
-            for values in zip(*scores.extras.values(), strict=True)
-        ]
+
+        def score_own_share() -> dict[str, Any]:
+            own = hosts.share(len(prompts))
+            rows = slice(own.start * size, own.stop * size)
+            arguments = examples[rows], texts[rows], ids[rows]
+            scores, *again = (
+                scorer.score(*arguments, step=finished_steps, max_steps=self.max_steps)
+                for _ in range(1 + score_twice)
+            )
+            extras = [
+                json.dumps(dict(zip(scores.extras, values, strict=True)), default=str)
+                for values in zip(*scores.extras.values(), strict=True)
+            ]
+            return {
+                "rewards": scores.values.tolist(),
+                "rescored": again[0].values.tolist() if again else [],
+                "extra": extras or [None] * len(scores.values),
+                "answer": list(map(self.task.vote_key, examples[rows], texts[rows])),
+                "metrics": scores.metrics,
+            }
+
+        shares = hosts.from_all(score_own_share)
+
+        def joined(name: str) -> list[Any]:
+            return [item for share in shares for item in share[name]]
+
         batch = Batch(
             components=scorer.names,
             prompt_id=objects([example.id for example in asked]),
@@ -163,20 +183,24 @@ class Collector:
             group=np.repeat(np.arange(len(asked)), size),
             round=np.zeros(len(ids), np.int32),
             text=objects(texts),
-            answer=objects(list(map(self.task.vote_key, examples, texts))),
+            answer=objects(joined("answer")),
             tokens=samples.tokens,
             length=samples.length,
             mask=np.arange(sampling.max_new_tokens) < samples.length[:, None],
             old_logp=samples.logp,
             entropy=samples.entropy,
             finish=finish,
-            rewards=scores.values.astype(np.float32),
+            rewards=np.array(joined("rewards"), np.float32),
             reward=np.zeros(len(ids), np.float32),
             advantage=np.zeros(len(ids), np.float32),
-            extra=objects(extras or [None] * len(ids)),
-            rescored=again[0].values.astype(np.float32) if again else None,
+            extra=objects(joined("extra")),
+            rescored=np.array(joined("rescored"), np.float32) if score_twice else None,
         )
-        return batch, scores.metrics
+        logged = [share["metrics"] for share in shares]
+        return batch, {
+            name: float(np.mean([part[name] for part in logged if name in part]))
+            for name in dict.fromkeys(joined("metrics"))
+        }
 
 
 def shaped(batch: Batch, shaping: credit.ShapingConfig) -> Batch:

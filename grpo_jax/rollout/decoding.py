@@ -200,26 +200,23 @@ def _attend(
     blocks, group, kv_heads, d = k.shape
     shape, q = q.shape, q.reshape(blocks, group, kv_heads, -1, d)
 
-    def over(subscripts: str, keys: jax.Array, values: jax.Array, visible: jax.Array) -> Softmax:
-        scores = jnp.where(
-            visible, batched_product(f"bgkhd,{subscripts}->bgkhp", q, keys, dtype), HIDDEN
-        )
-        return Softmax.over(
-            scores, lambda p: batched_product(f"bgkhp,{subscripts}->bgkhd", p, values, dtype)
-        )
+    def over(q: jax.Array, keys: jax.Array, values: jax.Array, visible: jax.Array) -> Softmax:
+        scores = batched_product(q, keys, dtype, (-1, -1))
+        mix = functools.partial(batched_product, b=values, dtype=dtype)
+        return Softmax.over(jnp.where(visible, scores, HIDDEN), mix)
 
     keys, values = (x[layer] for x in wave.prompt_cache)
-    visible = jnp.arange(keys.shape[2]) < wave.prompt_length[:, None, None, None, None]
+    visible = jnp.arange(keys.shape[2]) < wave.prompt_length[:, None, None, None]
+    prompt = over(q.swapaxes(1, 2).reshape(blocks, kv_heads, -1, d), keys, values, visible)
+    by_row = (x.reshape(blocks, kv_heads, group, -1, x.shape[-1]).swapaxes(1, 2) for x in prompt)
     own_score = jnp.sum(q * k[:, :, :, None], axis=-1, keepdims=True)
-    total = over("bkpd", keys, values, visible).join(
-        Softmax(own_score, jnp.ones_like(own_score), v[:, :, :, None])
-    )
+    total = Softmax(*by_row).join(Softmax(own_score, jnp.ones_like(own_score), v[:, :, :, None]))
     size = _chunk(wave.rows.tokens.shape[-1])
 
     def add_chunk(i: jax.Array | int, total: Softmax) -> Softmax:
         corner, extent = (layer, 0, 0, 0, i * size, 0), (1, blocks, group, kv_heads, size, d)
         keys, values = (jax.lax.dynamic_slice(x, corner, extent)[0] for x in wave.cache)
-        return total.join(over("bgkpd", keys, values, i * size + jnp.arange(size) < wave.step))
+        return total.join(over(q, keys, values, i * size + jnp.arange(size) < wave.step))
 
     if size == wave.cache[0].shape[4]:
         total = add_chunk(0, total)

@@ -90,7 +90,7 @@ class Renderer:
         self.render(task.train[:1])
         fixed = 0
         if task.vocabulary is None:
-            fixed = len(self._prompt(Example("", "x")).tokens) + _SLACK
+            fixed = len(self._prompt(Example("", "")).tokens) + _SLACK
         for example in task.longer_than(max(0, min(self.config.max_tokens, self.room) - fixed)):
             self.render([example])
 

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from grpo_jax import hosts
 from grpo_jax.models import sharding
 from grpo_jax.models.tokenizer import Tokenizer
 from grpo_jax.models.transformer import KeysValues, Transformer, Weights
@@ -166,7 +167,7 @@ class Sampler:
             until = min(step + _LOOK_EVERY, span) if strings else span
             wave = decoding.decode(model, self.mesh, weights, wave, rule, ids < 0, until, narrower)
             rows, live, searched = wave.rows, ids >= 0, step
-            step, tokens, logp, length, entropy, done = jax.device_get(
+            step, tokens, logp, length, entropy, done = hosts.fetch(
                 (wave.step, rows.tokens, rows.logp, rows.length, rows.entropy, rows.done)
             )
             step, at = int(step), ids[live]

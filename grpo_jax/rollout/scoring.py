@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from grpo_jax import hosts
 from grpo_jax.models import attention
 from grpo_jax.models.logits import token_logp
 from grpo_jax.models.transformer import KeysValues, Transformer, Weights, forward, output_matrix
@@ -68,5 +69,6 @@ def batch_logp(
     """Log-probabilities[R, T] of the tokens that were packed under `mask`, and zero elsewhere."""
     logp = np.zeros(mask.shape, np.float32)
     for micro in microbatches:
-        micro.scatter(np.asarray(slot_logp(model, weights, micro.packed, temperature)), logp)
+        slots = hosts.fetch(slot_logp(model, weights, micro.packed, temperature))
+        micro.scatter(np.asarray(slots), logp)
     return np.where(mask, logp, 0)

@@ -9,6 +9,7 @@ from typing import Any
 
 from grpo_jax.errors import UsageError
 from grpo_jax.records.files import FORMAT_VERSION
+from grpo_jax.records.run import RunDirectory
 from grpo_jax.training.state import Progress
 
 
@@ -22,23 +23,34 @@ class _Selected:
         return [checkpoint.step == self.step for checkpoint in checkpoints]
 
 
-def saved_steps(directory: Path) -> list[int]:
-    """Orbax gives a checkpoint's folder its step for a name only once it is complete."""
-    return sorted(int(path.name) for path in directory.glob("*") if path.name.isdecimal())
+def location(run: RunDirectory, document: dict[str, Any]) -> str:
+    """Where the run with this `config.json` keeps its checkpoints."""
+    return document["checkpoints"] or str(run.checkpoints)
+
+
+def saved_steps(directory: str | Path) -> list[int]:
+    """The steps whose checkpoints are complete."""
+    if "://" not in str(directory):
+        # On a file system, a folder gets its step for a name only once it is complete.
+        return sorted(int(path.name) for path in Path(directory).glob("*") if path.name.isdecimal())
+    import orbax.checkpoint as ocp
+
+    return sorted(ocp.utils.checkpoint_steps(directory))
 
 
 class Checkpoints:
     """Opens Orbax on first use, since importing it takes seconds."""
 
-    def __init__(self, directory: Path, keep: int = 1, *, read_only: bool = False) -> None:
-        self._directory, self._keep, self._read_only = directory, keep, read_only
-        self._selected = _Selected()
+    def __init__(
+        self, directory: str, latest: int | None = None, keep: int = 1, *, read_only: bool = False
+    ) -> None:
+        self._directory, self._latest, self._keep = directory, latest, keep
+        self._read_only, self._selected = read_only, _Selected()
         self._manager: Any = None
-        self.latest = max(saved_steps(directory), default=None)
 
     def save(self, parts: dict[str, Any], progress: Progress, selected: int | None = None) -> None:
         """Copies the parts to the host and returns; `close` or the next save waits for the rest."""
-        if progress.step == self.latest:
+        if progress.step == self._latest:
             return
         with self._reporting(f"cannot write the checkpoint of step {progress.step}") as ocp:
             self._manager.wait_until_finished()
@@ -47,7 +59,7 @@ class Checkpoints:
             host = {"format_version": FORMAT_VERSION} | dataclasses.asdict(progress)
             args = ocp.args.Composite(progress=ocp.args.JsonSave(host), **items)
             self._manager.save(progress.step, args=args, force=True)
-        self.latest = progress.step
+        self._latest = progress.step
 
     def restore(self, step: int, shapes: dict[str, Any]) -> tuple[dict[str, Any], Progress]:
         """Reads the named parts straight into the shardings that `shapes` carry."""

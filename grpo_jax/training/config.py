@@ -96,6 +96,9 @@ class EvalConfig:
 class CheckpointConfig:
     every: int = setting(50, "Steps between checkpoints; 0 saves only if interrupted.", least=0)
     keep: int = setting(1, "How many of the latest are kept, beside a selected one.", least=1)
+    directory: str = setting(
+        "", "A folder or `gs://` path for checkpoints, under the run's name; unset is the workdir."
+    )
 
     def __post_init__(self) -> None:
         check(self)

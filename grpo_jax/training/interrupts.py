@@ -6,6 +6,8 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from grpo_jax import hosts
+
 
 class Interrupted(KeyboardInterrupt):
     """The run stopped for a signal, and can be resumed."""
@@ -29,8 +31,9 @@ def deferred_interrupts() -> Iterator[Callable[[], None]]:
         received.append(number)
 
     def check() -> None:
-        if received:
-            raise Interrupted(received[0])
+        # One host's signal stops them all, at the same point.
+        if number := max(hosts.from_all(lambda: max(received, default=0))):
+            raise Interrupted(number)
 
     numbers = [signal.SIGINT, signal.SIGTERM]
     if threading.current_thread() is not threading.main_thread():

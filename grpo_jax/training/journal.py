@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from grpo_jax import terminal
+from grpo_jax import hosts, terminal
 from grpo_jax.records import dashboards
 from grpo_jax.records.alerts import Alert, Watcher
 from grpo_jax.records.audit import AuditWriter
@@ -28,17 +28,23 @@ class Journal:
 
     def __init__(self, run: RunDirectory, config: RunConfig, resumed: int | None) -> None:
         self._run, self._config, self.step = run, config, resumed or 0
-        run.rewind(-1 if resumed is None else resumed)
-        history = {log: run.read(log) for log in LOGS}
+
+        def rewound() -> dict[Log, list[Line]]:
+            run.rewind(-1 if resumed is None else resumed)
+            return {log: run.read(log) for log in LOGS}
+
+        history = hosts.from_leader(rewound)
         self._evaluations = {log: history[log] for log in LOGS if log != "metrics"}
         self._watcher = Watcher(dataclasses.asdict(config))
         self._watcher.replay(history["metrics"], history["eval"])  # these alerts were shown before
         self._dashboards: list[dashboards.Dashboard] = []
+        self._audit: AuditWriter | None = None  # hosts other than the leader write nothing
         with contextlib.ExitStack() as stack:
-            self._audit = AuditWriter(run.audit, self.step)
-            stack.callback(self._audit.close)
-            for dashboard in _open_dashboards(run, config, history):
-                self._dashboards.append(stack.enter_context(contextlib.closing(dashboard)))
+            if hosts.is_leader():
+                self._audit = AuditWriter(run.audit, self.step)
+                stack.callback(self._audit.close)
+                for dashboard in _open_dashboards(run, config, history):
+                    self._dashboards.append(stack.enter_context(contextlib.closing(dashboard)))
             self._open = stack.pop_all()
         self._told: set[str] = set()
         self._smoothed: dict[str, float] = {}
@@ -48,7 +54,8 @@ class Journal:
         self._clock = time.perf_counter()
 
     def record(self, step: int, batch: Batch) -> None:
-        self._audit.add(step, batch)
+        if self._audit is not None:
+            self._audit.add(step, batch)
 
     def log_step(
         self, progress: Progress, batch: Batch, line: Line, from_rewards: dict[str, float]
@@ -97,8 +104,9 @@ class Journal:
 
     def flush(self) -> None:
         """Returns once all that was logged is on disk."""
-        self._audit.flush()
-        self._run.sync()
+        if self._audit is not None:
+            self._audit.flush()
+            self._run.sync()
 
     def close(self) -> None:
         self._open.close()
@@ -116,7 +124,8 @@ class Journal:
         }
 
     def _append(self, log: Log, line: Line) -> None:
-        self._run.append(log, line)
+        if hosts.is_leader():
+            self._run.append(log, line)
         for dashboard in self._dashboards:
             dashboard.write(log, line)
 

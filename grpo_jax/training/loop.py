@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from grpo_jax import terminal
+from grpo_jax import hosts, terminal
 from grpo_jax.errors import UsageError
 from grpo_jax.models import weights
 from grpo_jax.models.sharding import placed
@@ -127,7 +127,7 @@ class Trainer:
             self._save(state)
 
     def _save(self, state: State) -> None:
-        self.journal.flush()
+        hosts.from_leader(self.journal.flush)
         parts = {"policy": state.policy, "optimizer": state.optimizer}
         if _saves_reference(self.setup):
             parts["reference"] = state.reference

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 
 import grpo_jax
+from grpo_jax import hosts
 from grpo_jax.config import flatten, to_dict
 from grpo_jax.errors import UsageError
 from grpo_jax.records import files
@@ -22,7 +23,8 @@ _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "tr
 _FREE = (
     "steps",
     "mesh.",
-    "checkpoint.",
+    "checkpoint.every",
+    "checkpoint.keep",
     "logging.",
     "update.microbatch_tokens",
     "update.remat",
@@ -53,6 +55,7 @@ def describe(setup: Setup) -> dict[str, Any]:
         "devices": {
             "kind": jax.devices()[0].device_kind,
             "count": setup.mesh.size,
+            "hosts": jax.process_count(),
             "mesh": dict(setup.mesh.shape),
         },
         "code": {
@@ -60,9 +63,19 @@ def describe(setup: Setup) -> dict[str, Any]:
             "eval_rewards": task.eval_scorer.versions,
             "loss": function and source_fingerprint(function),
         },
+        "checkpoints": None,  # where they are, if not in the run directory
         "changes": [],
     }
     return json.loads(files.to_json(document))
+
+
+def check_hosts_agree(document: dict[str, Any]) -> None:
+    """Hosts that differed would wait for each other for ever, or train on different things."""
+    parts = ("config", "fingerprints", "compute_dtype", "code")
+    first, *others = hosts.from_all(lambda: flatten({part: document[part] for part in parts}))
+    for index, other in enumerate(others, 1):
+        if differing := [key for key in first if first[key] != other[key]]:
+            raise UsageError(f"host {index} differs from host 0 in {', '.join(differing)}")
 
 
 def check_settings(
@@ -104,7 +117,8 @@ def resumed(old: dict[str, Any], new: dict[str, Any], step: int) -> dict[str, An
         for key in ("code", "versions", "devices")
         if old[key] != new[key]
     ]
-    return new | {"schedule_steps": old["schedule_steps"], "changes": old["changes"] + changes}
+    kept = {key: old[key] for key in ("schedule_steps", "compute_dtype", "checkpoints")}
+    return new | kept | {"changes": old["changes"] + changes}
 
 
 def _reference(setup: Setup) -> str | None:

@@ -3,19 +3,20 @@
 import contextlib
 import dataclasses
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import jax
 from ml_collections import ConfigDict
 
-from grpo_jax import terminal
+from grpo_jax import hosts, terminal
 from grpo_jax.config import resolve
 from grpo_jax.errors import UsageError
 from grpo_jax.models.sharding import bytes_per_device
 from grpo_jax.records import files
 from grpo_jax.records.run import RunDirectory
 from grpo_jax.training import provenance
-from grpo_jax.training.checkpoints import Checkpoints
+from grpo_jax.training.checkpoints import Checkpoints, location, saved_steps
 from grpo_jax.training.interrupts import deferred_interrupts
 from grpo_jax.training.journal import Journal
 from grpo_jax.training.loop import Trainer, new_state, restored_state
@@ -52,60 +53,92 @@ def train(
     return run_training(setup, RunDirectory(workdir))
 
 
-def check_directory(setup: Setup, run: RunDirectory) -> tuple[dict[str, Any], bool]:
-    """Returns the run's description, and whether it is finished. Writes nothing."""
-    new, old = provenance.describe(setup), run.read_config()
-    if old is None:
-        if taken := run.foreign_files():
-            raise UsageError(f"{run.path} holds {taken[0]} but is not a run. Use a new workdir")
-        return new, False
-    provenance.check_resumable(run, old, new)
-    summary, saved = {}, Checkpoints(run.checkpoints).latest or 0
-    with contextlib.suppress(UsageError):  # a damaged summary is written again
-        summary = run.read_summary()
-    finished = summary.get("status") == "finished"
-    done = max(saved, summary["step"] if finished else 0)
-    if setup.config.steps < done:
-        raise UsageError(f"steps={setup.config.steps}, but {run.path} has already run {done}")
-    return provenance.resumed(old, new, saved), finished and done == setup.config.steps
-
-
 def run_training(setup: Setup, run: RunDirectory, title: str = "train") -> dict[str, Any]:
     with contextlib.ExitStack() as stack:
-        if not run.path.joinpath(".lock").exists():
-            check_directory(setup, run)  # a directory that is not ours gets no lock file either
-        stack.enter_context(files.claimed(run.path))
-        document, finished = check_directory(setup, run)
-        if finished:
-            return run.read_summary()
-        if document["compute_dtype"] != (run.read_config() or document)["compute_dtype"]:
-            setup = setup.with_dtype(run.require_config()["compute_dtype"])
-            document["compute_dtype"] = setup.dtype
+        described = provenance.describe(setup)
+        provenance.check_hosts_agree(described)
+        document, saved, summary = hosts.from_leader(lambda: _claim(run, described, stack))
+        if summary is not None:
+            return summary
+        if document["compute_dtype"] != setup.dtype:
+            setup = setup.with_dtype(document["compute_dtype"])
         check_interrupt = stack.enter_context(deferred_interrupts())
-        checkpoints = Checkpoints(run.checkpoints, setup.config.checkpoint.keep)
+        checkpoints = Checkpoints(location(run, document), saved, setup.config.checkpoint.keep)
         stack.callback(checkpoints.close)
-        saved = checkpoints.latest
         state = None if saved is None else restored_state(setup, checkpoints, saved)
         if saved:
             terminal.say(f"{title}: resuming after step {saved}")
-        run.write_config(document)
-        run.write_summary({"status": "running"})
+        hosts.from_leader(lambda: run.write_config(document))
+        hosts.from_leader(lambda: run.write_summary({"status": "running"}))
         journal = Journal(run, setup.config, saved)
         stack.callback(journal.close)
+
+        def report(status: str, **more: Any) -> None:
+            if hosts.is_leader():
+                run.write_summary(_summary(status, journal, state) | more)
+
         trainer = Trainer(setup, journal, checkpoints, document["schedule_steps"], check_interrupt)
         try:
-            state = state or new_state(setup, check_interrupt)
-            run.write_summary(_summary("running", journal, state))
-            trainer.train(state, title)
+            with memory_errors():
+                state = state or new_state(setup, check_interrupt)
+                report("running")
+                trainer.train(state, title)
             journal.flush()
             checkpoints.close()
         except BaseException as error:
             status = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
             with contextlib.suppress(UsageError):
-                run.write_summary(_summary(status, journal, state) | {"error": str(error)})
+                report(status, error=str(error))
             raise
-        run.write_summary(_summary("finished", journal, state))
-        return run.read_summary()
+        report("finished")
+        return hosts.from_leader(run.read_summary)
+
+
+@contextlib.contextmanager
+def memory_errors() -> Iterator[None]:
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        if "RESOURCE_EXHAUSTED" not in str(error) and "Out of memory" not in str(error):
+            raise
+        raise UsageError(
+            f"the device ran out of memory ({str(error).splitlines()[0][:200]}). Lower "
+            "update.microbatch_tokens or rollout.wave_size, set update.remat=true, or spread the "
+            "weights with mesh.fsdp; the run resumes with those changed. A lower "
+            "rollout.max_new_tokens or a model.lora_rank makes a new run"
+        ) from error
+
+
+def _claim(
+    run: RunDirectory, new: dict[str, Any], stack: contextlib.ExitStack
+) -> tuple[dict[str, Any], int | None, dict[str, Any] | None]:
+    """Locks the directory until `stack` closes, if this run may have it.
+
+    Returns the run's description, its last checkpoint, and its summary if nothing is left to do.
+    """
+    if run.read_config() is None and (taken := run.foreign_files()):
+        raise UsageError(f"{run.path} holds {taken[0]} but is not a run. Use a new workdir")
+    stack.enter_context(files.claimed(run.path))
+    if (old := run.read_config()) is None:
+        if elsewhere := new["config"]["checkpoint"]["directory"]:
+            elsewhere = elsewhere if "://" in elsewhere else os.path.abspath(elsewhere)
+            new = new | {"checkpoints": f"{elsewhere.rstrip('/')}/{run.path.name}"}
+            if saved_steps(new["checkpoints"]):
+                raise UsageError(f"checkpoint.directory: {new['checkpoints']} has another run's")
+        return new, None, None
+    provenance.check_resumable(run, old, new)
+    summary, saved = {}, max(saved_steps(location(run, old)), default=None)
+    with contextlib.suppress(UsageError):  # a damaged summary is written again
+        summary = run.read_summary()
+    finished, steps = summary.get("status") == "finished", new["config"]["steps"]
+    done = max(saved or 0, summary["step"] if finished else 0)
+    if steps < done:
+        raise UsageError(f"steps={steps}, but {run.path} has already run {done}")
+    if finished and done == steps:
+        return old, saved, summary
+    if (saved or 0) < done:
+        terminal.say(f"step {done} was not checkpointed, so the steps up to it are run again")
+    return provenance.resumed(old, new, saved or 0), saved, None
 
 
 def _summary(status: str, journal: Journal, state: State | None) -> dict[str, Any]:

@@ -21,7 +21,7 @@ from grpo_jax.records import files
 from grpo_jax.records.run import RunDirectory
 from grpo_jax.rollout.collect import EVALUATION
 from grpo_jax.tasks import load_task
-from grpo_jax.training.checkpoints import Checkpoints, saved_steps
+from grpo_jax.training.checkpoints import Checkpoints, location, saved_steps
 from grpo_jax.training.config import RunConfig
 from grpo_jax.training.evaluation import evaluate
 from grpo_jax.training.setup import assemble
@@ -120,7 +120,7 @@ def _located(values: dict[str, Any], base: str) -> dict[str, Any]:
 
 
 def _chosen_step(run: RunDirectory, config: RunConfig, step: int | None) -> int:
-    saved = saved_steps(run.checkpoints)
+    saved = saved_steps(location(run, run.require_config()))
     if step is None:
         if not saved:
             raise UsageError(f"{run.path} has no checkpoint yet, or checkpoint.every was 0")
@@ -143,9 +143,9 @@ def _source(config: RunConfig, document: dict[str, Any]) -> ModelSource:
 def _policy(
     run: RunDirectory, config: RunConfig, source: ModelSource, mesh: Mesh, step: int
 ) -> Weights:
-    rank = config.model.lora_rank
-    if step not in saved_steps(run.checkpoints):
+    rank, where = config.model.lora_rank, location(run, run.require_config())
+    if step not in saved_steps(where):
         return weights.initial_policy(source, rank, mesh, config.seed)
     shapes = {"policy": weights.policy_shapes(source.architecture, rank, mesh)}
-    with contextlib.closing(Checkpoints(run.checkpoints, read_only=True)) as checkpoints:
+    with contextlib.closing(Checkpoints(where, read_only=True)) as checkpoints:
         return checkpoints.restore(step, shapes)[0]["policy"]

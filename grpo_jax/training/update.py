@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from grpo_jax import objective
+from grpo_jax import hosts, objective
 from grpo_jax.errors import UsageError
 from grpo_jax.models.sharding import constrained
 from grpo_jax.models.transformer import Transformer, Weights
@@ -124,7 +124,7 @@ class Learner:
                 state.base,
                 micro.packed,
                 targets,
-                targets.sampler_logp if old is None else np.asarray(old),
+                targets.sampler_logp if old is None else hosts.fetch(old),
                 old is None,
                 mini.ref_logp[i],
                 loss,
@@ -158,7 +158,7 @@ class Learner:
 
 def summarize(outcomes: Sequence[Outcome]) -> dict[str, Any]:
     """Waits for the updates, and returns the means of their losses, diagnostics and norms."""
-    outcomes = jax.device_get(outcomes)
+    outcomes = hosts.fetch(outcomes)
     applied = [o for o in outcomes if np.isfinite(o.grad_norm)]
     line: dict[str, Any] = dict.fromkeys(("loss", "kl", "clip_fraction", "grad_norm"))
     line["updates_skipped"] = len(outcomes) - len(applied)

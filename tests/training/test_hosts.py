@@ -1,0 +1,70 @@
+"""Two real processes on loopback, with two devices each."""
+
+import os
+import socket
+import time
+
+import numpy as np
+import pytest
+
+from grpo_jax.cli.main import main
+from grpo_jax.training.checkpoints import saved_steps
+from tests.support import batches, logs, start_command, tiny_flags, train_tiny
+
+REWARD = """
+import pathlib, time, jax
+
+def score(completion_ids, trainer_state, log_metric, **_):
+    log_metric("scored_here", len(completion_ids))
+    while trainer_state.global_step == 4 and pathlib.Path(__file__).with_name("hold").exists():
+        time.sleep(0.05)
+    return [sum(ids) % 7 for ids in completion_ids]
+"""
+
+
+def start_hosts(settings, workdir):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    flags = [*tiny_flags(settings), f"--workdir={workdir}", f"--coordinator={address}", "--hosts=2"]
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "2", "GLOO_SOCKET_IFNAME": "lo"}
+    return [start_command("train", *flags, f"--host-index={i}", env=environment) for i in range(2)]
+
+
+def test_two_hosts_match_one_and_resume_after_one_is_killed(tmp_path):
+    (tmp_path / "reward.py").write_text(REWARD)
+    (tmp_path / "hold").touch()
+    settings = {
+        "steps": 6,
+        "task.rewards": f"{tmp_path / 'reward.py'}:score",
+        "loss.kl_coef": 0.04,
+        "warm_start.steps": 0,
+        "optimizer.eps": 1e-4,  # or Adam would magnify the rounding of tiny gradients
+        "mesh.fsdp": 4,
+        "checkpoint.directory": tmp_path / "elsewhere",
+    }
+    leader, follower = start_hosts(settings, tmp_path / "two")
+    try:
+        while saved_steps(tmp_path / "elsewhere" / "two")[-1:] != [4]:
+            assert leader.poll() is None, leader.stderr.read()
+            time.sleep(0.05)
+        follower.kill()
+        (tmp_path / "hold").unlink()
+        assert leader.wait(timeout=90) != 0
+    finally:
+        for process in (leader, follower):
+            process.kill()
+            process.communicate()
+    for process in start_hosts(settings, tmp_path / "two"):
+        _, errors = process.communicate(timeout=300)
+        assert process.returncode == 0, errors
+
+    train_tiny(tmp_path / "one", settings)
+    for two, one in zip(logs(tmp_path / "two"), logs(tmp_path / "one"), strict=True):
+        assert (two["logged/scored_here"], one["logged/scored_here"]) == (8, 16)
+        for name in ("loss", "kl", "grad_norm", "reward"):
+            assert two[name] == pytest.approx(one[name], rel=1e-3, abs=1e-6)
+    for two, one in zip(batches(tmp_path / "two"), batches(tmp_path / "one"), strict=True):
+        np.testing.assert_array_equal(two.tokens, one.tokens)
+    assert logs(tmp_path / "two", "eval") == logs(tmp_path / "one", "eval")
+    assert main(["audit", str(tmp_path / "two"), "--verify"]) == 0
