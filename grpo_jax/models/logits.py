@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from grpo_jax.models import sharding
 from grpo_jax.models.precision import outer_sum, product
 
 _CHUNK_LOGITS = 2**24  # per row: 64 MB
@@ -23,8 +24,11 @@ def token_logp(
     count: jax.Array,
     dtype: str,
     with_entropy: bool = False,
+    mesh: sharding.AnyMesh | None = None,
 ) -> tuple[jax.Array, jax.Array]:
     """Scores the first `count` targets[R, M] under softmax(hidden[R, M, D] @ matrix[V, D].T).
+
+    On a `mesh` each device takes a part of the vocabulary, so that chunks move and not the matrix.
 
     Returns:
       Log-probabilities and entropies (zeros unless asked for), each [R, M]. Chunks wholly past
@@ -38,19 +42,33 @@ def token_logp(
         return x.reshape(rows, -1, size, *x.shape[2:]).swapaxes(0, 1)
 
     used = (count + size - 1) // size
-    logp, entropy = _scored(chunked(hidden), matrix, chunked(targets), used, dtype, with_entropy)
+    matrix = sharding.by_vocabulary(matrix, mesh)
+    logp, entropy = _scored(
+        chunked(hidden), matrix, chunked(targets), used, dtype, with_entropy, mesh
+    )
     return (
         logp.swapaxes(0, 1).reshape(rows, -1)[:, :width],
         entropy.swapaxes(0, 1).reshape(rows, -1)[:, :width],
     )
 
 
-def _logits(hidden: jax.Array, matrix: jax.Array, dtype: str) -> jax.Array:
+def _logits(
+    hidden: jax.Array, matrix: jax.Array, dtype: str, mesh: sharding.AnyMesh | None
+) -> jax.Array:
     flat = product("nd,vd->nv", hidden.reshape(-1, hidden.shape[-1]), matrix, dtype)
-    return flat.reshape(*hidden.shape[:-1], -1)
+    flat = sharding.pinned(flat, sharding.by_feature(mesh, 2))
+    logits = flat.reshape(*hidden.shape[:-1], -1)
+    return sharding.pinned(logits, sharding.by_feature(mesh, 3))
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(4, 5))
+def _chosen(logits: jax.Array, targets: jax.Array, mesh: sharding.AnyMesh | None) -> jax.Array:
+    if sharding.by_feature(mesh, 3) is None:
+        return jnp.take_along_axis(logits, targets[..., None], axis=-1)[..., 0]
+    # Indexing would bring all the logits to every device.
+    return jnp.where(targets[..., None] == jnp.arange(logits.shape[-1]), logits, 0).sum(axis=-1)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(4, 5, 6))
 def _scored(
     hidden: jax.Array,
     matrix: jax.Array,
@@ -58,8 +76,9 @@ def _scored(
     used: jax.Array,
     dtype: str,
     with_entropy: bool,
+    mesh: sharding.AnyMesh | None,
 ) -> tuple[jax.Array, jax.Array]:
-    return _forward(hidden, matrix, targets, used, dtype, with_entropy)[0]
+    return _forward(hidden, matrix, targets, used, dtype, with_entropy, mesh)[0]
 
 
 def _forward(
@@ -69,11 +88,12 @@ def _forward(
     used: jax.Array,
     dtype: str,
     with_entropy: bool,
+    mesh: sharding.AnyMesh | None,
 ) -> tuple[tuple[jax.Array, jax.Array], tuple[Any, ...]]:
     def step(i: jax.Array, results: jax.Array) -> jax.Array:
-        logits = _logits(hidden[i], matrix, dtype)
+        logits = _logits(hidden[i], matrix, dtype, mesh)
         log_mass = jax.nn.logsumexp(logits, axis=-1)
-        chosen = jnp.take_along_axis(logits, targets[i][..., None], axis=-1)[..., 0]
+        chosen = _chosen(logits, targets[i], mesh)
         entropy = jnp.zeros_like(log_mass)
         if with_entropy:
             logp = logits - log_mass[..., None]
@@ -85,20 +105,25 @@ def _forward(
 
 
 def _backward(
-    dtype: str, with_entropy: bool, saved: tuple[Any, ...], cotangents: tuple[jax.Array, jax.Array]
+    dtype: str,
+    with_entropy: bool,
+    mesh: sharding.AnyMesh | None,
+    saved: tuple[Any, ...],
+    cotangents: tuple[jax.Array, jax.Array],
 ) -> tuple[jax.Array, jax.Array | None, None, None]:
     hidden, matrix, targets, used, entropy, log_mass = saved
     d_logp, d_entropy = cotangents
 
     def step(i: jax.Array, sums: tuple[jax.Array, Any]) -> tuple[jax.Array, Any]:
         d_hidden, d_matrix = sums
-        logp = _logits(hidden[i], matrix, dtype) - log_mass[i][..., None]
+        logp = _logits(hidden[i], matrix, dtype, mesh) - log_mass[i][..., None]
         p = jnp.exp(logp)
         chosen = targets[i][..., None] == jnp.arange(len(matrix))
         d_logits = d_logp[i][..., None] * (chosen - p)
         if with_entropy:
             d_logits -= d_entropy[i][..., None] * p * (logp + entropy[i][..., None])
         d_logits = d_logits.reshape(-1, len(matrix))
+        d_logits = sharding.pinned(d_logits, sharding.by_feature(mesh, 2))
         if d_matrix is not None:
             d_matrix += outer_sum(d_logits, hidden[i].reshape(len(d_logits), -1), dtype)
         d_chunk = product("nv,vd->nd", d_logits, matrix, dtype).reshape(hidden.shape[1:])

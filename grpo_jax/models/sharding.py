@@ -2,15 +2,17 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 from grpo_jax.errors import UsageError
 from grpo_jax.settings import check, setting
 
 Axes = str | tuple[str, ...] | None
+AnyMesh = Mesh | AbstractMesh  # as a sharding names it
 
 # The last axes of each kind of array. Training splits matrices both ways and gathers a layer at
 # a time. Decoding splits them one way over the same devices, so that only activations move.
@@ -37,10 +39,10 @@ class MeshConfig:
         check(self)
 
 
-def make_mesh(config: MeshConfig) -> Mesh:
+def make_mesh(config: MeshConfig, devices: Sequence[Any] | None = None) -> Mesh:
     """Arranges the first devices, or all of them if an axis is -1, as (data, fsdp, tensor)."""
     sizes = dataclasses.asdict(config)
-    devices = jax.devices()
+    devices = devices or jax.devices()
     named = ", ".join(f"mesh.{axis}={size}" for axis, size in sizes.items())
     free = [axis for axis, size in sizes.items() if size == -1]
     if len(free) > 1 or any(size < 1 and size != -1 for size in sizes.values()):
@@ -62,6 +64,27 @@ def row_shards(mesh: Mesh) -> int:
 def rows(mesh: Mesh) -> NamedSharding:
     """Splits an array's first axis into `row_shards` parts."""
     return NamedSharding(mesh, PartitionSpec(("data", "fsdp")))
+
+
+def by_feature(mesh: AnyMesh | None, axes: int) -> NamedSharding | None:
+    """For a product with weights that stay put: splits the last of its axes as they are split."""
+    if mesh is None or mesh.shape["fsdp"] == 1:
+        return None  # rows and weights share no mesh axis, so nothing competes
+    return NamedSharding(mesh, PartitionSpec("data", *[None] * (axes - 2), _WIDE))
+
+
+def by_vocabulary(matrix: jax.Array, mesh: AnyMesh | None) -> jax.Array:
+    """Inside `jit`, moves the output matrix to where its logits are `by_feature`."""
+    if mesh is None or mesh.shape["fsdp"] == 1:
+        return matrix
+    # So that its gradient moves back before a tied embedding's is added to it.
+    matrix = pinned(matrix, NamedSharding(mesh, PartitionSpec(*_TRAINING["expands"])))
+    return pinned(matrix, NamedSharding(mesh, PartitionSpec(_WIDE)))
+
+
+def pinned(x: jax.Array, where: NamedSharding | None) -> jax.Array:
+    """Inside `jit`, fixes an array's sharding, if one is given."""
+    return x if where is None else jax.lax.with_sharding_constraint(x, where)
 
 
 def weight_shardings(tree: Any, mesh: Mesh, *, decoding: bool = False) -> Any:
@@ -95,12 +118,12 @@ def constrained(tree: Any, mesh: Mesh, *, decoding: bool = False) -> Any:
     return jax.lax.with_sharding_constraint(tree, weight_shardings(tree, mesh, decoding=decoding))
 
 
-def placed(shapes: Any, mesh: Mesh) -> Any:
+def placed(shapes: Any, mesh: Mesh, *, decoding: bool = False) -> Any:
     """The shapes of a tree of weights, with their shardings."""
     return jax.tree.map(
         lambda x, where: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=where),
         shapes,
-        weight_shardings(shapes, mesh),
+        weight_shardings(shapes, mesh, decoding=decoding),
     )
 
 

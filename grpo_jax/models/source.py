@@ -25,6 +25,11 @@ class ModelConfig:
         "Type of matrix products' operands; `auto` is bfloat16 where that is faster.",
         choices=("auto", "float32", "bfloat16"),
     )
+    attention: str = setting(
+        "auto",
+        "`auto` uses a fused kernel on a TPU or GPU, where one takes the model.",
+        choices=("auto", "portable"),
+    )
     lora_rank: int = setting(0, "Rank of LoRA adapters; 0 trains all weights.", least=0)
     lora_alpha: float | None = setting(
         None, "Adapters are scaled by alpha / rank; unset means alpha = rank.", least=0
@@ -108,6 +113,14 @@ def open_model(
         mlp_width=config.mlp_width or 4 * config.width,
     )
     return ModelSource(architecture, words, None)
+
+
+def read_architecture(name: str, copy: Path | None = None) -> Architecture:
+    """A model's shape from its `config.json` alone, or from a copy whose `_name_or_path` is it."""
+    settings = read_json(copy) if copy and copy.is_file() else {}
+    if settings.get("_name_or_path") != name:
+        settings = read_json(_fetch(name, ["config.json"]) / "config.json")
+    return from_config(settings, f"model.name={name}")
 
 
 def read_json(path: Path) -> dict[str, Any]:

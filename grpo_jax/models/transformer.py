@@ -15,6 +15,7 @@ from jax.sharding import NamedSharding
 
 from grpo_jax.models.architecture import Architecture
 from grpo_jax.models.precision import linear, operand, stored
+from grpo_jax.models.sharding import pinned
 
 # {"params": ...}, and with LoRA {"lora": ...} beside it.
 Weights = dict[str, Any]
@@ -64,6 +65,7 @@ class Block(nn.Module):
     dtype: str
     lora_scale: float
     activations: NamedSharding | None
+    inner: NamedSharding | None
     attend: Attend
 
     @nn.compact
@@ -73,14 +75,16 @@ class Block(nn.Module):
         a = self.architecture
 
         def project(name: str, inputs: jax.Array, features: int, use_bias: bool) -> jax.Array:
-            return Linear(features, use_bias, self.dtype, self.lora_scale, name=name)(inputs)
+            apply = Linear(features, use_bias, self.dtype, self.lora_scale, name=name)
+            if name in ("o_proj", "down_proj"):
+                return apply(pinned(inputs, self.inner))
+            return pinned(apply(inputs), self.inner)
 
         def heads(name: str, inputs: jax.Array, count: int) -> jax.Array:
             flat = project(name, inputs, count * a.head_size, a.qkv_bias)
             return flat.reshape(*inputs.shape[:-1], count, a.head_size)
 
-        if self.activations is not None:
-            x = jax.lax.with_sharding_constraint(x, self.activations)
+        x = pinned(x, self.activations)
         h = RMSNorm(a.norm_eps, name="input_layernorm")(x)
         q = heads("q_proj", h, a.heads)
         k = heads("k_proj", h, a.kv_heads)
@@ -112,6 +116,8 @@ class Transformer(nn.Module):
       lora_scale: Factor on the adapters' output.
       remat: Recompute each layer in the backward pass, instead of keeping its activations.
       activations: Sharding of the residual stream.
+      inner: Sharding of the heads and the MLP's width, where it must not be left to the compiler.
+      attention: The kernel for packed trees, from `fused_attention.choose_kernel`.
     """
 
     architecture: Architecture
@@ -119,6 +125,8 @@ class Transformer(nn.Module):
     lora_scale: float = 1.0
     remat: bool = False
     activations: NamedSharding | None = None
+    inner: NamedSharding | None = None
+    attention: str = "portable"
 
     @nn.compact
     def __call__(
@@ -141,7 +149,7 @@ class Transformer(nn.Module):
             split_rngs={"params": True},
             in_axes=(0, nn.broadcast),
             check_constancy_invariants=False,
-        )(a, self.dtype, self.lora_scale, self.activations, attend, name="layers")
+        )(a, self.dtype, self.lora_scale, self.activations, self.inner, attend, name="layers")
         x, cache = stack(x, jnp.arange(a.layers), (jnp.cos(angles), jnp.sin(angles)))
         return RMSNorm(a.norm_eps, name="norm")(x), cache
 

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from grpo_jax.models import sharding
 from grpo_jax.models.attention import HIDDEN, Softmax
 from grpo_jax.models.precision import batched_product, product
 from grpo_jax.models.transformer import KeysValues, Transformer, Weights, forward, output_matrix
@@ -129,6 +130,12 @@ def decode(
     Stops early once every row is done, or the rest would fit B blocks of `narrower` rows.
     """
     span = wave.rows.tokens.shape[-1]
+    # Weights are split over fsdp too, so every device there needs every row's activations.
+    model = model.clone(
+        activations=NamedSharding(mesh, PartitionSpec("data")), inner=sharding.by_feature(mesh, 3)
+    )
+    # For attention the new tokens go to where their cache is.
+    by_cache = model.inner and NamedSharding(mesh, PartitionSpec(("data", "fsdp"), None, "tensor"))
 
     def unfinished(wave: Wave) -> jax.Array:
         alive = jnp.sum(~wave.rows.done, axis=1)
@@ -140,7 +147,11 @@ def decode(
 
         def feed() -> tuple[jax.Array, KeysValues]:
             positions = jnp.broadcast_to(wave.prompt_length[:, None] + wave.step, token.shape)
-            attend = functools.partial(_attend, wave, model.dtype)
+
+            def attend(q: jax.Array, k: jax.Array, v: jax.Array, layer: jax.Array) -> jax.Array:
+                q, k, v = (sharding.pinned(x, by_cache) for x in (q, k, v))
+                return sharding.pinned(_attend(wave, model.dtype, q, k, v, layer), by_cache)
+
             return forward(model, weights, token, positions, attend)
 
         def skip() -> tuple[jax.Array, KeysValues]:
@@ -162,12 +173,22 @@ def decode(
 @functools.partial(jax.jit, static_argnames="mesh")
 def narrow(mesh: Mesh, wave: Wave, block: Any, row: Any) -> Wave:
     """The wave whose block b holds rows row[b, :] of the old block block[b]."""
-    prompt_cache, cache = wave.prompt_cache, wave.cache
+
+    def take(cache: KeysValues, *index: Any) -> Any:
+        if sharding.row_shards(mesh) == 1:
+            return tuple(x[:, *index] for x in cache)
+        # Rows change devices, and on the way each device holds them all: so a layer at a time.
+        spec = PartitionSpec(("data", "fsdp"), *[None] * (len(index) - 1), "tensor")
+        where = NamedSharding(mesh, spec)
+        return jax.lax.map(
+            lambda pair: tuple(sharding.pinned(x[index], where) for x in pair), cache
+        )
+
     wave = Wave(
         wave.step,
         wave.prompt_length[block],
-        (prompt_cache[0][:, block], prompt_cache[1][:, block]),
-        (cache[0][:, block[:, None], row], cache[1][:, block[:, None], row]),
+        take(wave.prompt_cache, block),
+        take(wave.cache, block[:, None], row),
         jax.tree.map(lambda x: x[block[:, None], row], wave.rows),
     )
     return _placed(wave, mesh)
@@ -178,6 +199,8 @@ def _sample(
 ) -> tuple[Rows, jax.Array]:
     hidden = rows.hidden.reshape(-1, rows.hidden.shape[-1]) / rule.temperature
     logits = product("nd,vd->nv", hidden, output_matrix(weights), model.dtype)
+    if model.inner is not None:
+        logits = sharding.pinned(logits, sharding.by_feature(model.inner.mesh, 2))
     uniforms = rows.uniforms[:, :, step].reshape(-1, 2)
     token, logp, entropy = (
         jnp.where(rows.done, 0, x.reshape(rows.done.shape))

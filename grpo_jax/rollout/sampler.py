@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh
 
 from grpo_jax import hosts
 from grpo_jax.models import sharding
@@ -18,7 +18,7 @@ FINISHES = ("stop", "length", "stop_string")
 STOP, LENGTH, STOP_STRING = range(len(FINISHES))
 
 _LOOK_EVERY = 16  # steps between searches for stop strings
-_NARROW_FROM = 64  # shorter completions end before a narrower program pays for its compilation
+NARROW_FROM = 64  # shorter completions end before a narrower program pays for its compilation
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,7 +71,7 @@ class Sampler:
         than that reuse the programs of that many.
         """
         span, total = sampling.max_new_tokens, len(prompts) * group_size
-        blocks, rows = self._wave_shape(
+        blocks, rows = self.wave_shape(
             max(len(prompts), pad_to), group_size, max(map(len, prompts)), span
         )
         # Rollout indices as blocks of one prompt each, with -1 for padding.
@@ -99,14 +99,14 @@ class Sampler:
             self._decode(weights, wave, wave_ids, sampling, out)
         return out
 
-    def _wave_shape(self, prompts: int, group: int, longest: int, span: int) -> tuple[int, int]:
+    def wave_shape(self, prompts: int, group: int, longest: int, span: int) -> tuple[int, int]:
         """Blocks and rows of a wave: as few waves as fit, all of one shape."""
         a, shards = self.model.architecture, sharding.row_shards(self.mesh)
         cached = (
             2 * a.layers * a.kv_heads * a.head_size * (4 if self.model.dtype == "float32" else 2)
         )
         per_row = cached * span + 12 * a.vocab_size
-        per_prompt = _prompt_width(longest) * (2 * cached + 12 * a.mlp_width)
+        per_prompt = prompt_width(longest) * (2 * cached + 12 * a.mlp_width)
         fitting = self.memory * self.mesh.size // (per_row + per_prompt // group)
         # On a CPU, wider waves only fall out of the processor's cache.
         cap = 1024 if self.mesh.devices.flat[0].platform == "cpu" else 4096
@@ -121,7 +121,7 @@ class Sampler:
         self, weights: Weights, prompts: Sequence[np.ndarray]
     ) -> tuple[KeysValues, jax.Array, np.ndarray]:
         lengths = np.array([len(prompt) for prompt in prompts], np.int32)
-        longest = _prompt_width(int(lengths.max()))
+        longest = prompt_width(int(lengths.max()))
         shards = np.split(trees.padded(prompts, longest), sharding.row_shards(self.mesh))
         parts = [trees.sort(shard) for shard in shards]
         width = trees.row_width(max(part.size() for part in parts))
@@ -159,18 +159,18 @@ class Sampler:
             stop_ids=stop_ids,
             greedy=sampling.temperature == 0,
         )
-        # Weights are split over fsdp too, so every device there needs every row's activations.
-        model = self.model.clone(activations=NamedSharding(self.mesh, PartitionSpec("data")))
         step = 0
         while True:
-            narrower = ids.shape[1] // 4 if span >= _NARROW_FROM else 0
+            narrower = ids.shape[1] // 4 if span >= NARROW_FROM else 0
             until = min(step + _LOOK_EVERY, span) if strings else span
-            wave = decoding.decode(model, self.mesh, weights, wave, rule, ids < 0, until, narrower)
+            wave = decoding.decode(
+                self.model, self.mesh, weights, wave, rule, ids < 0, until, narrower
+            )
             rows, live, searched = wave.rows, ids >= 0, step
-            step, tokens, logp, length, entropy, done = hosts.fetch(
+            reached, tokens, logp, length, entropy, done = hosts.fetch(
                 (wave.step, rows.tokens, rows.logp, rows.length, rows.entropy, rows.done)
             )
-            step, at = int(step), ids[live]
+            step, at = int(reached), ids[live]
             out.tokens[at], out.logp[at], out.length[at] = tokens[live], logp[live], length[live]
             out.entropy[at] = entropy[live] / length[live]
             out.finish[at] = np.where(done[live], STOP, LENGTH)
@@ -201,7 +201,7 @@ class Sampler:
                 out.tokens[i, length:], out.logp[i, length:] = 0, 0
 
 
-def _prompt_width(longest: int) -> int:
+def prompt_width(longest: int) -> int:
     return -(-longest // 8) * 8 if longest <= 32 else trees.power_of_two(longest)
 
 

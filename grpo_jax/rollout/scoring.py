@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from grpo_jax import hosts
-from grpo_jax.models import attention
+from grpo_jax.models import attention, fused_attention
 from grpo_jax.models.logits import token_logp
 from grpo_jax.models.transformer import KeysValues, Transformer, Weights, forward, output_matrix
 from grpo_jax.rollout.layout import Microbatch, Packed
@@ -18,9 +18,14 @@ def run_trees(
 ) -> tuple[jax.Array, KeysValues]:
     """Runs the model over rows of tree nodes[D, 3, L]."""
     tokens, positions, end = nodes[:, 0], nodes[:, 1], nodes[:, 2]
-    where = attention.plan(positions, end, depth)
+    shape = tokens.shape[1], model.architecture.head_size
+    fused = fused_attention.supports(model.attention, *shape, model.dtype)
+    where = None if fused else attention.plan(positions, end, depth)
 
     def attend(q: jax.Array, k: jax.Array, v: jax.Array, layer: jax.Array) -> jax.Array:
+        if where is None:
+            assert model.activations is not None
+            return fused_attention.attend(model.attention, model.activations.mesh, q, k, v, end)
         return attention.tree_attention(q, k, v, where, model.dtype)
 
     return forward(model, weights, tokens, positions, attend)
@@ -47,6 +52,7 @@ def completion_logp(
         jnp.max(packed.counts),
         model.dtype,
         with_entropy,
+        model.activations.mesh if model.activations else None,
     )
     return take_rows(logp, packed.edge_of), take_rows(entropy, packed.edge_of)
 

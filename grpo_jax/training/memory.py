@@ -7,13 +7,21 @@ import jax
 from jax.sharding import Mesh
 
 from grpo_jax.models.architecture import Architecture
+from grpo_jax.models.fused_attention import CUDNN_LONGEST
+from grpo_jax.models.logits import chunk_size
 from grpo_jax.models.weights import shapes_of
+from grpo_jax.rollout import trees
 from grpo_jax.training.config import RunConfig
 
 # A CPU shares its memory with everything else, and larger batches are no faster there.
 _CPU_WORKSPACE = 2**31
-_MOST_TOKENS = {"cpu": 4096}
+_MOST_TOKENS = {"cpu": 4096, "gpu": CUDNN_LONGEST, "tpu": 16384}
 _FEWEST_TOKENS = 512  # a shorter row wastes more than recomputing the layers does
+# From a table, so that `plan` chooses without the chip what the trainer chooses on it.
+_TPU_GIB = {"TPU v5 lite": 15.75, "TPU v6 lite": 31.25}
+# Of what the state leaves. Dropping a wave's finished rows copies a quarter of it, and the
+# compiler and the allocator need slack.
+_SHARE = 0.65
 
 
 class MemoryPlan(NamedTuple):
@@ -22,20 +30,50 @@ class MemoryPlan(NamedTuple):
     remat: bool
 
 
-def plan_memory(config: RunConfig, a: Architecture, mesh: Mesh) -> MemoryPlan:
-    device = mesh.local_devices[0]
-    workspace = _CPU_WORKSPACE
-    if limit := device.platform != "cpu" and (device.memory_stats() or {}).get("bytes_limit"):
-        # Bytes a parameter: weights, two moments, two gradients, and copies for KL and decoding.
-        each = 8 if config.model.lora_rank else 28
-        parameters = sum(math.prod(x.shape) for x in jax.tree.leaves(shapes_of(a)))
-        state = each * parameters // (mesh.shape["fsdp"] * mesh.shape["tensor"])
-        workspace = max(limit // 16, (limit - state) // 2)
+def device_bytes(mesh: Mesh) -> int | None:
+    """What programs can use of one accelerator's memory."""
+    first = mesh.devices.flat[0]
+    if first.platform == "cpu":
+        return None
+    if first.device_kind in _TPU_GIB:
+        return int(_TPU_GIB[first.device_kind] * 2**30)
+    return (mesh.local_devices[0].memory_stats() or {}).get("bytes_limit")
+
+
+def plan_memory(config: RunConfig, a: Architecture, mesh: Mesh, dtype: str) -> MemoryPlan:
+    most = _MOST_TOKENS.get(mesh.devices.flat[0].platform, _MOST_TOKENS["cpu"])
+    sampling, update, prompt = _CPU_WORKSPACE // 2, _CPU_WORKSPACE, _FEWEST_TOKENS
+    if limit := device_bytes(mesh):
+        sampling, update = (
+            max(limit // 16, int(_SHARE * (limit - held))) for held in _held(config, a, mesh, dtype)
+        )
+        prompt = max(prompt, config.prompt.max_tokens)  # a row holds a whole rollout, or fails
     layer = 14 * a.width + (10 * a.mlp_width + 18 * a.heads * a.head_size) // mesh.shape["tensor"]
     remat = config.update.remat
     if remat is None:
-        wanted = config.update.microbatch_tokens or _FEWEST_TOKENS + config.rollout.max_new_tokens
-        remat = wanted * a.layers * layer > workspace
+        wanted = config.update.microbatch_tokens or prompt + config.rollout.max_new_tokens
+        if limit:
+            wanted = trees.row_width(max(wanted, prompt + config.rollout.max_new_tokens))
+        remat = wanted * a.layers * layer > update
     per_token = 4 * a.layers * a.width + 3 * layer if remat else a.layers * layer
-    fitting = min(workspace // per_token, _MOST_TOKENS.get(device.platform, 16384))
-    return MemoryPlan(workspace // 2, config.update.microbatch_tokens or max(1, fitting), remat)
+    fitting = max(1, min(update // per_token, most))
+    if limit:  # the packer rounds a row up to its bucket
+        fitting = next((n for n in range(fitting, 0, -1) if trees.row_width(n) == n), fitting)
+    return MemoryPlan(sampling, config.update.microbatch_tokens or fitting, remat)
+
+
+def _held(config: RunConfig, a: Architecture, mesh: Mesh, dtype: str) -> tuple[int, int]:
+    """A device's bytes that grow with neither the wave nor the row: in sampling, and in updates."""
+    shards = mesh.shape["fsdp"] * mesh.shape["tensor"]
+    parameters = sum(math.prod(x.shape) for x in jax.tree.leaves(shapes_of(a))) // shards
+    frozen = parameters * (4 if dtype == "float32" else 2)
+    logits = 12 * chunk_size(_MOST_TOKENS["tpu"], a.vocab_size) * a.vocab_size
+    if rank := config.model.lora_rank:
+        sides = 7 * a.width + 3 * a.mlp_width + 2 * (a.heads + a.kv_heads) * a.head_size
+        trained = 4 * a.layers * rank * sides // shards
+        state, copy = frozen, frozen * (shards > 1)
+    else:
+        trained = 4 * parameters
+        state, copy = frozen * config.uses_reference, frozen
+    state += 3 * trained  # with two moments
+    return state + copy, state + 2 * trained + logits  # a gradient, and the sum of earlier ones

@@ -7,8 +7,11 @@ from jax.sharding import Mesh
 
 from grpo_jax.errors import UsageError
 from grpo_jax.models import sharding, weights
+from grpo_jax.models.architecture import Architecture
+from grpo_jax.models.fused_attention import choose_kernel
 from grpo_jax.models.precision import resolve_dtype
 from grpo_jax.models.source import ModelSource, open_model
+from grpo_jax.models.tokenizer import Tokenizer
 from grpo_jax.models.transformer import Transformer, Weights
 from grpo_jax.records import dashboards
 from grpo_jax.rollout.collect import Collector
@@ -77,30 +80,42 @@ def checked_renderer(config: RunConfig, source: ModelSource, task: Task) -> Rend
 def assemble(
     config: RunConfig, task: Task, mesh: Mesh, source: ModelSource, dtype: str | None = None
 ) -> Setup:
-    a = source.architecture
+    if source.folder is not None:
+        weights.check_tensors(source)
+    renderer = checked_renderer(config, source, task)
+    sampler, learner = sampler_and_learner(
+        config, source.architecture, mesh, source.tokenizer, dtype
+    )
+    collector = Collector(
+        task, renderer, sampler, config.rollout, config.shaping, config.seed, config.steps
+    )
+    return Setup(config, task, source, mesh, collector, learner)
+
+
+def sampler_and_learner(
+    config: RunConfig, a: Architecture, mesh: Mesh, tokenizer: Tokenizer, dtype: str | None
+) -> tuple[Sampler, Learner]:
+    """The parts that run on the devices, sized to their memory."""
     if a.kv_heads % mesh.shape["tensor"]:
         raise UsageError(
             f"mesh.tensor={mesh.shape['tensor']} must divide the model's {a.kv_heads} key heads"
         )
-    if source.folder is not None:
-        weights.check_tensors(source)
-    renderer = checked_renderer(config, source, task)
     function = load_function(config.loss.function) if config.loss.function else None
     if function is not None:
         check_function(function, config.loss.function, config.loss_config)
 
-    memory = plan_memory(config, a, mesh)
     dtype = resolve_dtype(dtype or config.model.compute_dtype, a.width)
-    model = Transformer(a, dtype, config.model.lora_scale, activations=sharding.rows(mesh))
+    memory = plan_memory(config, a, mesh, dtype)
+    kernel = choose_kernel(config.model.attention, mesh)
+    model = Transformer(
+        a, dtype, config.model.lora_scale, activations=sharding.rows(mesh), attention=kernel
+    )
     rollout = config.rollout
-    sampler = Sampler(model, mesh, source.tokenizer, memory.sampling_bytes, rollout.wave_size)
+    sampler = Sampler(model, mesh, tokenizer, memory.sampling_bytes, rollout.wave_size)
     packer = Packer(
         shards=sharding.row_shards(mesh),
         capacity=memory.microbatch_tokens,
         rollouts=-(-rollout.prompts_per_step // config.update.minibatches) * rollout.group_size,
-    )
-    collector = Collector(
-        task, renderer, sampler, rollout, config.shaping, config.seed, config.steps
     )
     learner = Learner(
         model.clone(remat=memory.remat),
@@ -111,4 +126,4 @@ def assemble(
         rollout.temperature,
         function,
     )
-    return Setup(config, task, source, mesh, collector, learner)
+    return sampler, learner

@@ -68,7 +68,7 @@ def test_dropping_finished_rows_changes_no_rollout(monkeypatch):
     monkeypatch.setattr(decoding, "narrow", lambda *a: narrowed.append(a[3].shape) or narrow(*a))
     dropped = sample(Sampling(70, 2.0))
     assert narrowed == [(3, 2)]
-    monkeypatch.setattr("grpo_jax.rollout.sampler._NARROW_FROM", 1000)
+    monkeypatch.setattr("grpo_jax.rollout.sampler.NARROW_FROM", 1000)
     assert_same_rollouts(dropped, sample(Sampling(70, 2.0)))
 
 

@@ -1,0 +1,207 @@
+"""Tree attention as Pallas kernels for one TPU chip.
+
+A row is cut into blocks. Query block i sees into key block j exactly when j <= i < reach[j], so
+other pairs are neither read nor computed, and the mask of the rest is made from `end` on the chip.
+Splash attention would need the whole mask in memory, which grows with the square of the length.
+
+Axes: R rows, H query heads, K key heads, L tokens, d features.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+
+from grpo_jax.models.attention import HIDDEN
+
+_BLOCKS = (512, 256, 128)
+
+
+@jax.custom_vjp
+def attend(q: jax.Array, k: jax.Array, v: jax.Array, end: jax.Array) -> jax.Array:
+    """`tree_attention` with bfloat16 operands, given the subtrees' ends[R, L]."""
+    return _forward(q, k, v, end)[0]
+
+
+def _forward(
+    q: jax.Array, k: jax.Array, v: jax.Array, end: jax.Array
+) -> tuple[jax.Array, tuple[jax.Array, ...]]:
+    q, k, v = map(_by_head, (q, k, v))
+    out, log_mass = _over_queries(_values_kernel, end, [q], [k, v], (q.shape[-1], 1), scratch=2)
+    out = out.swapaxes(1, 2)
+    return out, (q, k, v, end, out.astype(jnp.bfloat16), log_mass[..., 0])
+
+
+def _backward(
+    saved: tuple[jax.Array, ...], d_out: jax.Array
+) -> tuple[jax.Array, jax.Array, jax.Array, None]:
+    q, k, v, end, out, log_mass = saved
+    centre = jnp.sum(d_out * out, axis=-1).swapaxes(1, 2)
+    d_out = _by_head(d_out)
+    columns = [q, d_out, log_mass[..., None], centre[..., None]]
+    (dq,) = _over_queries(_dq_kernel, end, columns, [k, v], q.shape[-1:])
+    dk, dv = _over_keys(end, q, d_out, log_mass[:, :, None], centre[:, :, None], k, v)
+    return dq.swapaxes(1, 2), dk.swapaxes(1, 2), dv.swapaxes(1, 2), None
+
+
+attend.defvjp(_forward, _backward)
+
+
+def _by_head(x: jax.Array) -> jax.Array:
+    return x.astype(jnp.bfloat16).swapaxes(1, 2)
+
+
+def _reach(end: jax.Array) -> tuple[int, jax.Array]:
+    """The block size, and one past the last query block that sees each key block."""
+    block = next(size for size in _BLOCKS if end.shape[1] % size == 0)
+    return block, -(-end.reshape(len(end), -1, block).max(axis=-1) // block)
+
+
+def _sees(reach: Any, row: jax.Array, i: jax.Array, j: jax.Array) -> jax.Array:
+    return (j <= i) & (i < reach[row, j])
+
+
+def _over_queries(
+    kernel: Callable[..., None],
+    end: jax.Array,
+    of_queries: Sequence[jax.Array],
+    of_keys: Sequence[jax.Array],
+    widths: Sequence[int],
+    scratch: int = 0,
+) -> Sequence[jax.Array]:
+    """Runs a kernel that sums over key blocks into results[R, H, L, width]."""
+    rows, heads, length, d = of_queries[0].shape
+    group = heads // of_keys[0].shape[1]
+    block, reach = _reach(end)
+
+    def read(r: jax.Array, i: jax.Array, j: jax.Array, reach: Any) -> jax.Array:
+        # Skipped steps all name the diagonal, and a block that stays the same is not copied again.
+        return jnp.where(_sees(reach, r, i, j), j, i)
+
+    def queries(width: int) -> pl.BlockSpec:
+        return pl.BlockSpec((None, None, block, width), lambda r, h, i, j, reach: (r, h, i, 0))
+
+    ends = pl.BlockSpec((None, 1, block), lambda r, h, i, j, reach: (r, 0, read(r, i, j, reach)))
+    keys = pl.BlockSpec(
+        (None, None, block, d),
+        lambda r, h, i, j, reach: (r, jax.lax.div(h, group), read(r, i, j, reach), 0),
+    )
+    return pl.pallas_call(
+        kernel,
+        out_shape=[jax.ShapeDtypeStruct((rows, heads, length, n), jnp.float32) for n in widths],
+        grid_spec=pltpu.PrefetchScalarGridSpec(
+            num_scalar_prefetch=1,
+            grid=(rows, heads, length // block, length // block),
+            in_specs=[ends, *(queries(x.shape[-1]) for x in of_queries), keys, keys],
+            out_specs=[queries(width) for width in widths],
+            scratch_shapes=[pltpu.VMEM((block, 1), jnp.float32)] * scratch,
+        ),
+        compiler_params=pltpu.CompilerParams(
+            dimension_semantics=("parallel", "parallel", "parallel", "arbitrary")
+        ),
+    )(reach, end[:, None], *of_queries, *of_keys)
+
+
+def _over_keys(end: jax.Array, *arrays: jax.Array) -> Sequence[jax.Array]:
+    """Runs `_dkv_kernel`, which sums over query blocks and the heads that share a key head."""
+    q, k = arrays[0], arrays[-1]
+    rows, kv_heads, length, d = k.shape
+    group = q.shape[1] // kv_heads
+    block, reach = _reach(end)
+
+    def query_block(r: Any, h: Any, j: Any, g: Any, i: Any, reach: Any) -> tuple[Any, ...]:
+        return r, h * group + g, jnp.clip(i, j, reach[r, j] - 1), 0
+
+    def statistic_block(*step: Any) -> tuple[Any, ...]:
+        r, head, i, _ = query_block(*step)
+        return r, head, 0, i
+
+    ends = pl.BlockSpec((None, block, 1), lambda r, h, j, *_: (r, j, 0))
+    queries = pl.BlockSpec((None, None, block, d), query_block)
+    statistics = pl.BlockSpec((None, None, 1, block), statistic_block)
+    keys = pl.BlockSpec((None, None, block, d), lambda r, h, j, *_: (r, h, j, 0))
+    return pl.pallas_call(
+        _dkv_kernel,
+        out_shape=[jax.ShapeDtypeStruct(k.shape, jnp.float32)] * 2,
+        grid_spec=pltpu.PrefetchScalarGridSpec(
+            num_scalar_prefetch=1,
+            grid=(rows, kv_heads, length // block, group, length // block),
+            in_specs=[ends, queries, queries, statistics, statistics, keys, keys],
+            out_specs=[keys, keys],
+        ),
+        compiler_params=pltpu.CompilerParams(
+            dimension_semantics=("parallel", "parallel", "parallel", "arbitrary", "arbitrary")
+        ),
+    )(reach, end[..., None], *arrays)
+
+
+def _dot(a: jax.Array, b: jax.Array, b_axis: int) -> jax.Array:
+    """Contracts a's last axis with one of b's."""
+    axes = (((1,), (b_axis,)), ((), ()))
+    return jax.lax.dot_general(a.astype(b.dtype), b, axes, preferred_element_type=jnp.float32)
+
+
+def _masked(
+    scores: jax.Array, end: jax.Array, i: jax.Array, j: jax.Array, key_axis: int
+) -> jax.Array:
+    """Hides what query block i cannot see of key block j."""
+    query = i * len(scores) + jax.lax.broadcasted_iota(jnp.int32, scores.shape, 1 - key_axis)
+    key = j * len(scores) + jax.lax.broadcasted_iota(jnp.int32, scores.shape, key_axis)
+    return jnp.where((key <= query) & (query < end), scores, HIDDEN)
+
+
+def _values_kernel(*refs: Any) -> None:
+    reach, end, q, k, v, out, log_mass, peak, mass = refs
+    row, i, j = pl.program_id(0), pl.program_id(2), pl.program_id(3)
+
+    @pl.when(j == 0)
+    def begin() -> None:
+        out[...], mass[...] = jnp.zeros(out.shape), jnp.zeros(mass.shape)
+        peak[...] = jnp.full(peak.shape, HIDDEN)
+
+    @pl.when(_sees(reach, row, i, j))
+    def add() -> None:
+        scores = _masked(_dot(q[...], k[...], 1), end[...], i, j, key_axis=1)
+        higher = jnp.maximum(peak[...], scores.max(axis=1, keepdims=True))
+        kept, weights = jnp.exp(peak[...] - higher), jnp.exp(scores - higher)
+        mass[...] = kept * mass[...] + weights.sum(axis=1, keepdims=True)
+        out[...] = kept * out[...] + _dot(weights, v[...], 0)
+        peak[...] = higher
+
+    @pl.when(j == i)
+    def finish() -> None:
+        out[...] = out[...] / mass[...]
+        log_mass[...] = peak[...] + jnp.log(mass[...])
+
+
+def _dq_kernel(*refs: Any) -> None:
+    reach, end, q, d_out, log_mass, centre, k, v, dq = refs
+    row, i, j = pl.program_id(0), pl.program_id(2), pl.program_id(3)
+
+    @pl.when(j == 0)
+    def begin() -> None:
+        dq[...] = jnp.zeros(dq.shape)
+
+    @pl.when(_sees(reach, row, i, j))
+    def add() -> None:
+        p = jnp.exp(_masked(_dot(q[...], k[...], 1), end[...], i, j, key_axis=1) - log_mass[...])
+        dq[...] += _dot(p * (_dot(d_out[...], v[...], 1) - centre[...]), k[...], 0)
+
+
+def _dkv_kernel(*refs: Any) -> None:
+    """Scores are [keys, queries] here, so that no product needs a transpose."""
+    reach, end, q, d_out, log_mass, centre, k, v, dk, dv = refs
+    row, j, head, i = (pl.program_id(axis) for axis in (0, 2, 3, 4))
+
+    @pl.when((head == 0) & (i == 0))
+    def begin() -> None:
+        dk[...], dv[...] = jnp.zeros(dk.shape), jnp.zeros(dv.shape)
+
+    @pl.when(_sees(reach, row, i, j))
+    def add() -> None:
+        p = jnp.exp(_masked(_dot(k[...], q[...], 1), end[...], i, j, key_axis=0) - log_mass[...])
+        dv[...] += _dot(p, d_out[...], 0)
+        dk[...] += _dot(p * (_dot(v[...], d_out[...], 1) - centre[...]), q[...], 0)
