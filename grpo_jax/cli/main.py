@@ -9,13 +9,14 @@ from typing import NoReturn
 
 import grpo_jax
 from grpo_jax import terminal
-from grpo_jax.cli import audit, evaluate, export, options, preview, report, sweep, train
+from grpo_jax.cli import audit, evaluate, export, options, plan, preview, report, sweep, train
 from grpo_jax.errors import UsageError
 
 _COMMANDS = {
     "train": train,
     "sweep": sweep,
     "preview": preview,
+    "plan": plan,
     "eval": evaluate,
     "report": report,
     "export": export,

@@ -54,16 +54,16 @@ class Optimizer:
     mesh: Mesh
 
     def init(self, params: Any) -> Any:
-        return _init(self.config.name, self.mesh, params, self._numbers(0.0))
+        return _init(self.config.name, self.mesh, params, self.numbers(0.0))
 
     def apply(self, params: Any, state: Any, grads: Any, rate: float) -> tuple[Any, Any, jax.Array]:
         """Returns new parameters and state, and the gradient's norm before clipping.
 
         The arguments are donated. If the norm is not finite, nothing changes.
         """
-        return _apply(self.config.name, self.mesh, params, state, grads, self._numbers(rate))
+        return take_step(self.config.name, self.mesh, params, state, grads, self.numbers(rate))
 
-    def _numbers(self, rate: float) -> dict[str, float | None]:
+    def numbers(self, rate: float) -> dict[str, float | None]:
         c = self.config
         numbers = {"rate": rate, "decay": c.weight_decay, "b1": c.b1, "b2": c.b2, "eps": c.eps}
         return numbers | {"momentum": c.momentum or None, "clip": c.max_grad_norm or math.inf}
@@ -93,7 +93,7 @@ def _init(name: str, mesh: Mesh, params: Any, numbers: dict[str, Any]) -> Any:
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=(2, 3))
-def _apply(
+def take_step(
     name: str, mesh: Mesh, params: Any, state: Any, grads: Any, numbers: dict[str, Any]
 ) -> tuple[Any, Any, jax.Array]:
     norm = optax.tree.norm(grads)

@@ -1,0 +1,23 @@
+"""GRPO with its KL penalty on Qwen3-8B-Base, sized for a v6e:4x4 slice.
+
+The batch, lengths and rate are those of qwen3_1_7b.py. Give the problems as `task.train_file`.
+"""
+
+from ml_collections import ConfigDict
+
+from grpo_jax import presets
+
+
+def get_config() -> ConfigDict:
+    config = presets.files()
+    config.recipe = "grpo"
+    config.steps = 1000
+    config.model.name = "Qwen/Qwen3-8B-Base"
+    config.prompt.instruction = "Think step by step, then give the final answer in \\boxed{}."
+    config.prompt.max_tokens = 1024
+    config.rollout.prompts_per_step = 256
+    config.rollout.group_size = 16
+    config.rollout.max_new_tokens = 4096
+    config.optimizer.learning_rate = 1e-6
+    config.eval.samples = 16
+    return config

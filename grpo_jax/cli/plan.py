@@ -1,0 +1,123 @@
+"""`grpo-jax plan`."""
+
+import argparse
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from grpo_jax import terminal
+from grpo_jax.cli import options
+from grpo_jax.errors import UsageError
+
+if TYPE_CHECKING:
+    from grpo_jax.models.architecture import Architecture
+    from grpo_jax.training.config import RunConfig
+    from grpo_jax.training.plan import Phase, Plan
+
+HELP = "Compile a run for a TPU slice, without the slice or the weights, and say whether it fits."
+
+# Without these, the TPU compiler asks a cloud metadata server which machine it is on.
+_NO_TPU_HERE = {
+    "JAX_PLATFORMS": "cpu",
+    "TPU_SKIP_MDS_QUERY": "1",
+    "TPU_ACCELERATOR_TYPE": "v5litepod-4",
+    "TPU_WORKER_HOSTNAMES": "localhost",
+}
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    options.add_config(parser)
+    parser.add_argument(
+        "--topology", required=True, metavar="CHIP:AxB", help="such as v5e:2x4 or v6e:4x4"
+    )
+    parser.add_argument("--hlo", type=Path, metavar="DIR", help="write the compiled programs here")
+
+
+def run(args: argparse.Namespace) -> int:
+    os.environ.update(_NO_TPU_HERE)
+    from grpo_jax.config import resolve
+    from grpo_jax.training.plan import Plan, tpu_devices
+
+    config = resolve(options.load_config(args.config)[0], args.overrides)
+    devices = tpu_devices(args.topology)
+    plan = Plan(config, _architecture(config, args.config), devices)
+    _describe(plan, args.topology)
+
+    def report(phase: "Phase", compiled: Any) -> None:
+        sizes = [f"{phase.held / 2**30:8.2f}"]
+        if phase.working is not None:
+            sizes += [f"{n / 2**30:8.2f}" for n in (phase.working, phase.held + phase.working)]
+        print(
+            f"{phase.name:<12}", *sizes, *([] if plan.fits(phase) else [" too large"]), flush=True
+        )
+        if args.hlo and compiled:
+            _write(args.hlo / f"{phase.name.replace(' ', '_')}.txt", compiled.as_text())
+
+    print(f"\n{'GiB a chip':<12}", *(f"{name:>8}" for name in ("held", "working", "total")))
+    phases = plan.compile(report)
+    failed = [phase for phase in phases if not plan.fits(phase)]
+    if not failed:
+        peak = max(phase.held + (phase.working or 0) for phase in phases)
+        print(f"\nFits: at most {_gib(peak)} of {_gib(plan.limit)}.")
+        return 0
+    print(f"\nDoes not fit in {_gib(plan.limit)}.")
+    for remedy in dict.fromkeys(phase.remedy for phase in failed):
+        print(
+            f"For {', '.join(phase.name for phase in failed if phase.remedy == remedy)}: {remedy}."
+        )
+    return 1
+
+
+def _architecture(config: "RunConfig", config_file: str) -> "Architecture":
+    """The model's shape. A copy of its config.json beside the config file saves the download."""
+    from grpo_jax.models import source
+    from grpo_jax.tasks import load_task
+
+    if not config.model.name:
+        vocabulary = load_task(config.task, hold_out=False).vocabulary
+        return source.open_model(config.model, vocabulary).architecture
+    copy = Path(config_file).expanduser().with_suffix(".json")
+    return source.read_architecture(
+        config.model.name, copy if config_file.endswith(".py") else None
+    )
+
+
+def _describe(plan: "Plan", topology: str) -> None:
+    import jax
+
+    from grpo_jax.models import fused_attention, sharding, weights
+    from grpo_jax.training import programs
+
+    config, model = plan.config, plan.learner.model
+    a = model.architecture
+    count = sum(x.size for x in jax.tree.leaves(weights.shapes_of(a)))
+    blocks, rows = programs.largest_wave(config, plan.sampler)
+    width = programs.largest_microbatch(config, plan.learner).nodes.shape[-1]
+    fused = fused_attention.supports(model.attention, width, a.head_size, model.dtype)
+    axes = ", ".join(f"{axis}={size}" for axis, size in plan.mesh.shape.items())
+    lines = {
+        "model": f"{config.model.name or 'random'}, {count:,} parameters, {model.dtype} products",
+        "slice": f"{topology}, as {axes}",
+        "lengths": f"{programs.longest_prompt(config, a.max_positions):,} prompt and "
+        f"{config.rollout.max_new_tokens:,} new tokens",
+        "wave": f"{blocks * rows:,} at once, as {blocks} × {rows} rollouts of a prompt",
+        "microbatch": f"{width:,} tokens a row, remat {'on' if model.remat else 'off'}, "
+        f"{'fused' if fused else 'portable'} attention",
+        "state": ", ".join(
+            f"{name} {_gib(sharding.bytes_per_device(tree))}" for name, tree in plan.parts.items()
+        ),
+    }
+    for name, text in lines.items():
+        print(terminal.inert(f"{name:<12}{text}"))
+
+
+def _gib(size: int) -> str:
+    return f"{size / 2**30:.2f} GiB"
+
+
+def _write(path: Path, text: str) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+    except OSError as error:
+        raise UsageError(f"--hlo: cannot write {path}: {error.strerror}") from None

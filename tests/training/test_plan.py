@@ -1,0 +1,162 @@
+"""A step's programs, lowered for accelerators and compiled for their memory and traffic."""
+
+import dataclasses
+import importlib.util
+import math
+import os
+import re
+import subprocess
+from pathlib import Path
+
+import jax
+import pytest
+
+from grpo_jax import presets
+from grpo_jax.cli import options
+from grpo_jax.cli.main import main
+from grpo_jax.config import resolve
+from grpo_jax.models import weights
+from grpo_jax.models.architecture import Architecture
+from grpo_jax.models.source import read_architecture
+from grpo_jax.training import programs
+from grpo_jax.training.plan import Plan
+
+ROOT = Path(__file__).parents[2]
+FULL_SCALE = ROOT / "configs/full_scale"
+SMALL = Architecture(1024, layers=3, width=128, heads=4, kv_heads=2, head_size=64, mlp_width=384)
+SETTINGS = {
+    "prompt.max_tokens": 32,
+    "rollout.prompts_per_step": 4,
+    "rollout.group_size": 4,
+    "rollout.max_new_tokens": 64,
+    "loss.kl_coef": 0.1,
+    "eval.every": 0,
+}
+
+
+def small_plan(overrides=None, architecture=SMALL):
+    return Plan(resolve(presets.files(), SETTINGS | (overrides or {})), architecture, jax.devices())
+
+
+def walk(plan, kernel="portable"):
+    """Every program by name, chained without compiling."""
+    found = {}
+
+    def build(program):
+        found[program.name] = program
+        return program.function.eval_shape(*program.arguments)
+
+    sampler, learner = (
+        dataclasses.replace(part, model=part.model.clone(attention=kernel))
+        for part in (plan.sampler, plan.learner)
+    )
+    programs.walk_sampling(plan.config, sampler, plan.state, build)
+    programs.walk_update(plan.config, learner, plan.state, build)
+    return found
+
+
+def compiled(program):
+    return program.function.lower(*program.arguments).compile()
+
+
+def collectives(text):
+    """The sizes of what an executable's devices gather or sum."""
+    results = re.findall(r" = (.*?) all-(?:gather|reduce)(?:-start)?\(", text)
+    shapes = re.findall(r"\[([\d,]+)\]", " ".join(results))
+    return [math.prod(map(int, shape.split(","))) for shape in shapes]
+
+
+@pytest.mark.parametrize(
+    ("platform", "kernel", "call"),
+    [("tpu", "pallas", "tpu_custom_call"), ("cuda", "cudnn", "__cudnn$fmha")],
+)
+def test_programs_lower_for_accelerators(platform, kernel, call, monkeypatch):
+    # JAX asks the installed cuDNN for its version while it traces.
+    version = "jax._src.cudnn.fused_attention_stablehlo.check_cudnn_version"
+    monkeypatch.setattr(version, lambda: 91000)
+    found = walk(small_plan({"mesh.tensor": 2}), kernel)
+    assert " ".join(found) == "copy prefill start decode narrow reference gradient optimizer"
+    for name, program in found.items():
+        # cuDNN's calls may change between releases, which matters only to a saved export.
+        names = ["__cudnn$fmhaScaleBiasSoftmax", "__cudnn$fmhaScaleBiasSoftmaxBackward"]
+        unsaved = [jax.export.DisabledSafetyCheck.custom_call(name) for name in names]
+        export = jax.export.export(program.function, platforms=[platform], disabled_checks=unsaved)
+        text = export(*program.arguments).mlir_module()
+        assert (call in text) == (name in ("prefill", "reference", "gradient")), name
+
+
+def test_update_memory_is_linear_in_length():
+    def temporaries(span):
+        settings = {"prompt.max_tokens": 112, "rollout.max_new_tokens": span, "mesh.fsdp": 1}
+        plan = small_plan(settings | {"update.microbatch_tokens": 1, "update.remat": False})
+        return compiled(walk(plan)["gradient"]).memory_analysis().temp_size_in_bytes
+
+    assert temporaries(4000) <= 10 * temporaries(400)
+
+
+def test_weights_stay_in_their_shards():
+    a = dataclasses.replace(SMALL, vocab_size=8192, width=512, kv_heads=4)
+    short = {"prompt.max_tokens": 8, "rollout.max_new_tokens": 16, "loss.kl_coef": 0}
+    plan, texts = small_plan(short, a), {}
+    phases = plan.compile(lambda phase, done: texts.update({phase.name: done.as_text()}))
+    assert all(phase.held > 0 and phase.working > 0 for phase in phases)
+    # Decoding moves nothing as large as one layer's smallest matrix, except logits.
+    moved = set(collectives(texts["decode"])) - {16 * a.vocab_size}
+    assert max(moved) < a.width * a.kv_heads * a.head_size
+    matrices = [x.shape for x in jax.tree.leaves(weights.shapes_of(a)) if x.size > 10_000]
+    for name, text in texts.items():
+        assert not [s for s in matrices if f"[{','.join(map(str, s))}]" in text], name
+
+
+def test_lora_shares_one_base_on_one_device():
+    plan = small_plan({"model.lora_rank": 4, "mesh.fsdp": 1, "update.minibatches": 2})
+    found = walk(plan)
+    assert list(plan.parts) == ["policy", "base", "optimizer"]
+    assert "old policy" in found
+    assert (
+        found["decode"].held[0]["params"]["norm"]["scale"]
+        is plan.state.base["params"]["norm"]["scale"]
+    )
+
+
+@pytest.mark.parametrize(("name", "count"), [("qwen3_1_7b", 1720574976), ("qwen3_8b", 8190735360)])
+def test_full_scale_configs_carry_their_models_shape(name, count):
+    config = resolve(options.load_config(str(FULL_SCALE / f"{name}.py"))[0])
+    a = read_architecture(config.model.name, FULL_SCALE / f"{name}.json")
+    assert sum(x.size for x in jax.tree.leaves(weights.shapes_of(a))) == count
+
+
+@pytest.mark.parametrize(
+    ("topology", "message"), [("v5e:2x4", "pip install 'jax[tpu]"), ("v4", "such as v5e:2x4")]
+)
+def test_mistakes_are_explained(topology, message, capsys, monkeypatch):
+    monkeypatch.setattr(os, "environ", {})
+    monkeypatch.setattr(importlib.util, "find_spec", lambda *_: None)
+    assert main(["plan", "--config=quickstart", f"--topology={topology}"]) == 2
+    assert message in capsys.readouterr().err
+
+
+def plan_with_libtpu(name, *flags):
+    python = os.environ.get("TPU_PYTHON") or pytest.skip("TPU_PYTHON names no Python with libtpu")
+    config = f"--config={FULL_SCALE}/{name}.py"
+    command = [python, "-m", "grpo_jax", "plan", config, *flags]
+    return subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
+
+
+@pytest.mark.peer
+def test_qwen3_fits_a_v5e_slice_without_gathering_its_weights(tmp_path):
+    done = plan_with_libtpu("qwen3_1_7b", "--topology=v5e:2x4", f"--hlo={tmp_path}")
+    assert done.returncode == 0, done.stdout + done.stderr
+    print(done.stdout)
+    assert "tpu_custom_call" in (tmp_path / "gradient.txt").read_text()
+    gathered = re.findall(r"\[([\d,]+)\]\S* all-gather", (tmp_path / "decode.txt").read_text())
+    assert max(math.prod(map(int, shape.split(","))) for shape in gathered) < 1024 * 2048
+    for path in tmp_path.iterdir():
+        assert not re.search(r"\[(151936,2048|28,6144,2048|28,2048,6144)\]", path.read_text())
+
+
+@pytest.mark.peer
+def test_a_model_too_large_for_one_chip_gives_status_1():
+    done = plan_with_libtpu("qwen3_8b", "--topology=v5e:2x2", "--config.mesh.fsdp=1")
+    assert done.returncode == 1, done.stdout + done.stderr
+    assert "model.lora_rank" in done.stdout
