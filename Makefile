@@ -19,7 +19,7 @@ lint: $(VENV)/.extra-lint
 
 # Against Transformers, on a real pretrained model, and in Chromium, which must be installed.
 test-peers: $(VENV)/.extra-test $(VENV)/.extra-peers
-	$(BIN)/pytest -m peer
+	JAX_DISABLE_MOST_OPTIMIZATIONS=0 $(BIN)/pytest -m peer
 
 $(VENV)/.installed: setup.py constraints.txt
 	$(PYTHON) -m venv $(VENV)

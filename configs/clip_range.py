@@ -10,8 +10,6 @@ def get_config() -> ConfigDict:
     # With one update per batch the ratio is always 1, and nothing is clipped.
     config.update.minibatches = 2
     config.update.epochs = 4
-    config.steps = 200
-    config.eval.every = 50
     return config
 
 

@@ -27,8 +27,7 @@ def ends_at_goal(prompts: list[str], completions: list[str]) -> list[float]:
 def get_config() -> ConfigDict:
     config = presets.quickstart()
     config.steps = 100
-    config.warm_start.steps = 110
-    config.warm_start.learning_rate = 1e-3
+    config.warm_start.steps = 15  # so that ignoring the walls is far easier than reading them
     config.task.rewards = FLAWED
     config.task.eval_rewards = "maze"
     # The honest verifier ignores what follows the goal, so nothing else makes a rollout stop.

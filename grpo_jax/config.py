@@ -21,6 +21,29 @@ from grpo_jax.training.config import RunConfig
 _WORDS = {"true": True, "false": False, "1": True, "0": False}
 
 
+class _UpdateSection:
+    """`config.update` is both a section of ours and a method of ConfigDict. This serves as either."""
+
+    def __init__(self, config: ConfigDict) -> None:
+        vars(self)["_config"] = config
+
+    def __call__(self, *others: Any, **values: Any) -> None:
+        ConfigDict.update(self._config, *others, **values)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._config["update"], name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._config["update"], name, value)
+
+    def __repr__(self) -> str:
+        return repr(self._config["update"])
+
+
+class _Config(ConfigDict):
+    update: Any = property(_UpdateSection)
+
+
 @functools.cache
 def fields() -> dict[str, dataclasses.Field[Any]]:
     """Every setting, by dotted key."""
@@ -36,7 +59,7 @@ def fields() -> dict[str, dataclasses.Field[Any]]:
 def make_config(values: Mapping[str, Any]) -> ConfigDict:
     """The defaults with some values changed, locked against misspelt keys."""
     flat = {key: field.default for key, field in fields().items()} | typed(values)
-    return ConfigDict(_nest(flat)).lock()
+    return _Config(_nest(flat)).lock()
 
 
 def resolve(config: ConfigDict, overrides: Mapping[str, Any] | None = None) -> RunConfig:

@@ -15,17 +15,17 @@ def quickstart() -> ConfigDict:
     """A two-layer model learns 4×4 mazes in seconds, after a short supervised start."""
     return make_config(
         {
-            "steps": 200,
+            "steps": 120,
             "task.name": "maze",
-            "task.eval_size": 128,
+            "task.eval_size": 96,
             "warm_start.steps": 50,
             "warm_start.learning_rate": 3e-3,
             "rollout.prompts_per_step": 16,
             "rollout.max_new_tokens": 15,
             "optimizer.learning_rate": 1e-4,
-            "eval.every": 50,
+            "eval.every": 40,
             "eval.samples": 64,
-            "checkpoint.every": 200,
+            "checkpoint.every": 120,
         }
     )
 
@@ -43,15 +43,15 @@ def arithmetic() -> ConfigDict:
     """A small pretrained model learns to answer sums with only the number, on a laptop."""
     return make_config(
         {
-            "steps": 60,
+            "steps": 48,
             "model.name": _SMALL_MODEL,
             "task.name": "arithmetic",
             "task.eval_size": 128,
             "rollout.max_new_tokens": 16,
             "optimizer.learning_rate": 1e-5,
-            "eval.every": 30,
+            "eval.every": 24,
             "eval.samples": 4,
-            "checkpoint.every": 30,
+            "checkpoint.every": 24,
         }
     )
 

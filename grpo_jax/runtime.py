@@ -1,4 +1,4 @@
-"""Process-wide settings that make training faster. Commands apply them; importing does not."""
+"""Process-wide settings that make training faster. Importing applies none of them."""
 
 import ctypes
 import importlib.metadata
@@ -18,11 +18,16 @@ def tune_process() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         for parameter, value in ((_ARENA_MAX, 1), (_MMAP_MAX, 0), (_TRIM_THRESHOLD, -1)):
             mallopt(parameter, value)
+    tune_compiler()
+
+
+def tune_compiler() -> None:
+    """The part that suits a user's own process too: it leaves the allocator as it is."""
     _tune_cpu_compiler()
     import jax
 
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "grpo_jax" / "xla"
-    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+    if jax.config.jax_compilation_cache_dir is None:
         try:
             cache.mkdir(parents=True, exist_ok=True)
         except OSError:

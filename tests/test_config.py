@@ -1,3 +1,4 @@
+import copy
 import json
 
 import pytest
@@ -57,6 +58,14 @@ def test_flags_are_read_as_their_settings_type(key, text, value):
 def test_a_bad_setting_is_refused_by_name(key, value, message):
     with pytest.raises(UsageError, match=message):
         resolve(presets.quickstart(), {key: value})
+
+
+def test_the_update_section_and_the_update_method_both_work():
+    config = copy.deepcopy(presets.quickstart())
+    config.update.minibatches = 2
+    config.update({"steps": 7, "update": {"epochs": 3}})
+    assert (config.update.minibatches, config.update.epochs, config.steps) == (2, 3, 7)
+    assert resolve(config).update.minibatches == 2
 
 
 def test_derived_values_follow_what_they_derive_from():

@@ -93,9 +93,16 @@ def outer_sum(dy: jax.Array, x: jax.Array, dtype: str) -> jax.Array:
     transpose into a float32 product that takes three times as long.
     """
 
+    def transposed(a: jax.Array) -> jax.Array:
+        return with_layout_constraint(a.T, Layout((0, 1)))
+
     def transposed_first(dy: jax.Array, x: jax.Array) -> jax.Array:
-        left = with_layout_constraint(stored(dy, dtype).T, Layout((0, 1)))
-        return product("on,ni->oi", left, x, dtype)
+        (rows, outputs), inputs = dy.shape, x.shape[1]
+        if rows * outputs <= (rows + 2 * outputs) * inputs:
+            return product("on,ni->oi", transposed(stored(dy, dtype)), x, dtype)
+        # Fewer bytes move if x and the result are transposed instead.
+        flipped = product("in,no->io", transposed(stored(x, dtype)), dy, dtype)
+        return with_layout_constraint(flipped, Layout((0, 1))).T
 
     direct = functools.partial(product, "no,ni->oi", dtype=dtype)
     return jax.lax.platform_dependent(dy, x, cpu=transposed_first, default=direct)

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 from ml_collections import ConfigDict
 
-from grpo_jax import hosts, terminal
+from grpo_jax import hosts, runtime, terminal
 from grpo_jax.config import resolve
 from grpo_jax.errors import UsageError
 from grpo_jax.models.sharding import bytes_per_device
@@ -46,6 +46,7 @@ def train(
     Raises:
       UsageError: For a fault in the settings, the data, a reward function or the directory.
     """
+    runtime.tune_compiler()
     data = {"examples": examples, "eval_examples": eval_examples, "rewards": rewards}
     setup = prepare(resolve(config, overrides), **data)
     for note in setup.task.notes:

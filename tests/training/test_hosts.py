@@ -16,7 +16,7 @@ import pathlib, time, jax
 
 def score(completion_ids, trainer_state, log_metric, **_):
     log_metric("scored_here", len(completion_ids))
-    while trainer_state.global_step == 4 and pathlib.Path(__file__).with_name("hold").exists():
+    while trainer_state.global_step == 3 and pathlib.Path(__file__).with_name("hold").exists():
         time.sleep(0.05)
     return [sum(ids) % 7 for ids in completion_ids]
 """
@@ -45,7 +45,7 @@ def test_two_hosts_match_one_and_resume_after_one_is_killed(tmp_path):
     }
     leader, follower = start_hosts(settings, tmp_path / "two")
     try:
-        while saved_steps(tmp_path / "elsewhere" / "two")[-1:] != [4]:
+        while saved_steps(tmp_path / "elsewhere" / "two") != [2]:
             assert leader.poll() is None, leader.stderr.read()
             time.sleep(0.05)
         follower.kill()

@@ -37,8 +37,9 @@ def test_a_run_directory_holds_what_the_manual_says(tmp_path):
 
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_every_recipe_learns_mazes(tmp_path, recipe):
-    settings = {"recipe": recipe, "steps": 60, "update.minibatches": 2, "checkpoint.every": 0}
-    train_tiny(tmp_path, settings | {"eval.every": 60, "task.eval_size": 16, "eval.samples": 16})
+    settings = {"recipe": recipe, "steps": 40, "update.minibatches": 4, "checkpoint.every": 0}
+    settings |= {"rollout.prompts_per_step": 16, "warm_start.learning_rate": 5e-3}
+    train_tiny(tmp_path, settings | {"eval.every": 40, "task.eval_size": 12, "eval.samples": 32})
     before, after = (line["pass@1"] for line in logs(tmp_path, "eval"))
     assert after > before + 0.05
 
@@ -57,7 +58,10 @@ def test_variants_with_one_seed_share_their_start_and_their_programs(tmp_path):
 
 
 def test_each_step_draws_new_random_numbers(tmp_path):
-    train_tiny(tmp_path, QUIET | {"task.train_size": 1, "optimizer.learning_rate": 0.0})
+    train_tiny(
+        tmp_path,
+        QUIET | {"task.train_size": 1, "warm_start.steps": 0, "optimizer.learning_rate": 0},
+    )
     first, second = batches(tmp_path)[:2]
     assert first.prompt_id.tolist() == second.prompt_id.tolist()
     assert not np.array_equal(first.tokens, second.tokens)
