@@ -48,7 +48,7 @@ def make_mesh(config: MeshConfig, devices: Sequence[Any] | None = None) -> Mesh:
     if len(free) > 1 or any(size < 1 and size != -1 for size in sizes.values()):
         raise UsageError(f"{named}: sizes must be positive, and at most one may be -1")
     fixed = abs(math.prod(sizes.values()))
-    if fixed > len(devices) or (free and len(devices) % fixed):
+    if len(devices) % fixed:
         raise UsageError(f"{named} does not fit the {len(devices)} available device(s)")
     shape = tuple(len(devices) // fixed if size == -1 else size for size in sizes.values())
     return jax.make_mesh(

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from grpo_jax.errors import UsageError
+from grpo_jax.settings import setting
 
 KINDS = ("files", "maze", "arithmetic", "gsm8k", "tfds:NAME", "reasoning_gym:NAME")
 OPERATORS = ("+", "-", "*")
@@ -17,55 +18,50 @@ _NOT_INHERITED = ("name", "label", "mix", "train_file", "validation_file", "eval
 _MINIMUM = {"eval_size": 1, "validation_size": 0, "train_size": 1, "maze_size": 3}
 
 
-def _setting(default: Any, doc: str, choices: tuple[str, ...] = ()) -> Any:
-    metadata = {"doc": doc, "choices": choices} if choices else {"doc": doc}
-    return dataclasses.field(default=default, metadata=metadata)
-
-
 @dataclasses.dataclass(frozen=True)
 class TaskConfig:
     """What to train on and how to score it. Each field's metadata holds its description."""
 
-    name: str = _setting("files", f"The task: {', '.join(KINDS)}.")
-    label: str = _setting("", "The task's name in records; by default, taken from its data.")
+    name: str = setting("files", f"The task: {', '.join(KINDS)}.")
+    label: str = setting("", "The task's name in records; by default, taken from its data.")
 
-    train_file: str = _setting("", "Training prompts: JSONL, JSON, CSV, TSV or Parquet.")
-    validation_file: str = _setting("", "Prompts for choosing checkpoints and settings.")
-    eval_file: str = _setting("", "Prompts that are only reported on.")
-    source_dir: str = _setting(
+    train_file: str = setting("", "Training prompts: JSONL, JSON, CSV, TSV or Parquet.")
+    validation_file: str = setting("", "Prompts for choosing checkpoints and settings.")
+    eval_file: str = setting("", "Prompts that are only reported on.")
+    source_dir: str = setting(
         "", "Offline data: GSM8K's train.jsonl and test.jsonl, or a prepared TFDS folder."
     )
-    encoding: str = _setting("", "The encoding of text files that are not Unicode, like cp1252.")
-    prompt_column: str = _setting("", "The prompt's column; by default prompt, question, problem.")
-    answer_column: str = _setting("", "The reference's column; by default answer, solution.")
-    slice_column: str = _setting("", "The column that results are broken down by.")
-    demonstration_column: str = _setting("", "The column of target texts for the warm start.")
+    encoding: str = setting("", "The encoding of text files that are not Unicode, like cp1252.")
+    prompt_column: str = setting("", "The prompt's column; by default prompt, question, problem.")
+    answer_column: str = setting("", "The reference's column; by default answer, solution.")
+    slice_column: str = setting("", "The column that results are broken down by.")
+    demonstration_column: str = setting("", "The column of target texts for the warm start.")
 
-    rewards: str = _setting(
+    rewards: str = setting(
         "", "Comma-separated built-in names or file.py:function; empty for the task's own."
     )
-    reward_weights: str = _setting("", "Comma-separated weights of the rewards; empty for ones.")
-    eval_rewards: str = _setting("", "The rewards of evaluation; empty for those of training.")
+    reward_weights: str = setting("", "Comma-separated weights of the rewards; empty for ones.")
+    eval_rewards: str = setting("", "The rewards of evaluation; empty for those of training.")
 
-    eval_share: float = _setting(0.1, "The share of prompts held out without evaluation data.")
-    eval_size: int | None = _setting(
+    eval_share: float = setting(0.1, "The share of prompts held out without evaluation data.")
+    eval_size: int | None = setting(
         None, "The most evaluation prompts; by default 256 generated, 1,000 held out, a whole file."
     )
-    validation_share: float = _setting(0.0, "The share of prompts held out for validation.")
-    validation_size: int | None = _setting(
+    validation_share: float = setting(0.0, "The share of prompts held out for validation.")
+    validation_size: int | None = setting(
         None, "The most validation prompts; set alone, it turns validation on."
     )
-    train_size: int | None = _setting(
+    train_size: int | None = setting(
         None, "The most training prompts; by default all of a data set, or 100,000 generated."
     )
 
-    maze_size: int = _setting(4, "Cells along each side of a maze.")
-    operand_min: int = _setting(0, "The smallest operand in arithmetic.")
-    operand_max: int = _setting(20, "The largest operand in arithmetic.")
-    operators: str = _setting("+,-,*", "Comma-separated operators in arithmetic, from + - *.")
-    generator_options: str = _setting("", "A reasoning-gym task's options, as a JSON object.")
+    maze_size: int = setting(4, "Cells along each side of a maze.")
+    operand_min: int = setting(0, "The smallest operand in arithmetic.")
+    operand_max: int = setting(20, "The largest operand in arithmetic.")
+    operators: str = setting("+,-,*", "Comma-separated operators in arithmetic, from + - *.")
+    generator_options: str = setting("", "A reasoning-gym task's options, as a JSON object.")
 
-    mix: tuple[dict[str, Any], ...] = _setting(
+    mix: tuple[dict[str, Any], ...] = setting(
         (), "Tasks to mix: each a dict of these settings, with its `weight`."
     )
 

@@ -114,7 +114,7 @@ def test_ids_beyond_the_tokenizer_decode_to_nothing(tmp_path):
     assert tokenizer.decode([[ids[0], 270, ids[1]]]) == ["hi"]
 
 
-@pytest.mark.parametrize("sizes", [(1, 8, 1), (3, -1, 1), (-1, -1, 1), (0, 1, 1)])
+@pytest.mark.parametrize("sizes", [(1, 8, 1), (1, 3, 1), (3, -1, 1), (-1, -1, 1), (0, 1, 1)])
 def test_a_mesh_that_does_not_fit_is_refused(sizes):
     with pytest.raises(UsageError, match=r"mesh\.fsdp"):
         sharding.make_mesh(sharding.MeshConfig(*sizes))
