@@ -68,6 +68,8 @@ def test_dropping_finished_rows_changes_no_rollout(monkeypatch):
     monkeypatch.setattr(decoding, "narrow", lambda *a: narrowed.append(a[3].shape) or narrow(*a))
     dropped = sample(Sampling(70, 2.0))
     assert narrowed == [(3, 2)]
+    assert_same_rollouts(dropped, sample(Sampling(70, 2.0), mesh=mesh_of(1, 2, 2)))
+    assert len(narrowed) == 2
     monkeypatch.setattr("grpo_jax.rollout.sampler.NARROW_FROM", 1000)
     assert_same_rollouts(dropped, sample(Sampling(70, 2.0)))
 

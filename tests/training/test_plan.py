@@ -147,7 +147,6 @@ def plan_with_libtpu(name, *flags):
 def test_qwen3_fits_a_v5e_slice_without_gathering_its_weights(tmp_path):
     done = plan_with_libtpu("qwen3_1_7b", "--topology=v5e:2x4", f"--hlo={tmp_path}")
     assert done.returncode == 0, done.stdout + done.stderr
-    print(done.stdout)
     assert "tpu_custom_call" in (tmp_path / "gradient.txt").read_text()
     gathered = re.findall(r"\[([\d,]+)\]\S* all-gather", (tmp_path / "decode.txt").read_text())
     assert max(math.prod(map(int, shape.split(","))) for shape in gathered) < 1024 * 2048
