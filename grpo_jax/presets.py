@@ -63,7 +63,7 @@ def gsm8k() -> ConfigDict:
             "model.name": _SMALL_MODEL,
             "task.name": "gsm8k",
             "task.eval_size": 128,
-            "prompt.instruction": "Think step by step, then give the final answer in \\boxed{}.",
+            "prompt.instruction": "Be brief, and end with: The answer is NUMBER.",
             "rollout.prompts_per_step": 4,
             "optimizer.learning_rate": 1e-5,
             "eval.samples": 4,

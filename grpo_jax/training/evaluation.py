@@ -14,7 +14,7 @@ from grpo_jax.rollout.collect import Collector
 from grpo_jax.tasks import Example
 from grpo_jax.training.config import EvalConfig
 
-_ROLLOUTS_AT_ONCE = 8192  # bounds the host's memory
+ROLLOUTS_AT_ONCE = 8192  # bounds the host's memory
 
 
 def evaluate(
@@ -34,7 +34,7 @@ def evaluate(
     sampling = dataclasses.replace(
         collector.config.sampling, temperature=config.temperature, top_p=config.top_p
     )
-    parts = -(-len(examples) * config.samples // _ROLLOUTS_AT_ONCE)
+    parts = -(-len(examples) * config.samples // ROLLOUTS_AT_ONCE)
     size = -(-len(examples) // parts)
     scores: dict[str, list[np.ndarray]] = collections.defaultdict(list)
     slices: list[str] = []

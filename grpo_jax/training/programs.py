@@ -56,7 +56,7 @@ def largest_wave(config: RunConfig, sampler: sampling.Sampler) -> tuple[int, int
     """Blocks and rows of the wave with the most rollouts, in training or in evaluation."""
     batches = [(config.rollout.prompts_per_step, config.rollout.group_size)]
     if config.eval.every:
-        prompts = -(-evaluation._ROLLOUTS_AT_ONCE // config.eval.samples)
+        prompts = -(-evaluation.ROLLOUTS_AT_ONCE // config.eval.samples)
         batches.append((min(prompts, config.task.eval_size or prompts), config.eval.samples))
     longest = longest_prompt(config, sampler.model.architecture.max_positions)
     span = config.rollout.max_new_tokens
@@ -146,7 +146,7 @@ def walk_update(config: RunConfig, learner: update.Learner, state: State, build:
     arguments += (True, ref_logp if loss.uses_reference else None, loss, 1.0)
     # The sum of the earlier microbatches' gradients.
     total = sharding.placed(state.policy, mesh)
-    build(Program("gradient", update._gradient, arguments, total))
+    build(Program("gradient", update.microbatch_gradient, arguments, total))
 
     numbers = learner.optimizer.numbers(config.optimizer.learning_rate)
     arguments = (config.optimizer.name, mesh, state.policy, state.optimizer, total, numbers)

@@ -28,6 +28,7 @@ _FREE = (
     "logging.",
     "update.microbatch_tokens",
     "update.remat",
+    "model.attention",
     "rollout.wave_size",
 )
 # These may move, as long as the fingerprint shows the same content.

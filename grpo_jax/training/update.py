@@ -116,7 +116,7 @@ class Learner:
         total, sums = None, []
         for i, micro in enumerate(mini.microbatches):
             targets, old = mini.targets[i], mini.old_logp[i]
-            grads, logp, part = _gradient(
+            grads, logp, part = microbatch_gradient(
                 self.model,
                 self.mesh,
                 self.function,
@@ -253,7 +253,7 @@ def _losses(
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _gradient(
+def microbatch_gradient(
     model: Transformer,
     mesh: Mesh,
     function: LossFunction | None,

@@ -19,7 +19,7 @@ def test_majority_vote_shares_ties_and_ignores_missing_answers(answers, expected
 
 
 def test_every_prompt_is_scored_once_and_pass_at_k_is_unbiased(monkeypatch):
-    monkeypatch.setattr(evaluation, "_ROLLOUTS_AT_ONCE", 16)
+    monkeypatch.setattr(evaluation, "ROLLOUTS_AT_ONCE", 16)
     asked = []
 
     def one_in_four(prompts, **_):

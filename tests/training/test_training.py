@@ -46,10 +46,10 @@ def test_every_recipe_learns_mazes(tmp_path, recipe):
 
 def test_variants_with_one_seed_share_their_start_and_their_programs(tmp_path):
     train_tiny(tmp_path / "std", rewards=[varied])
-    compiled = update._gradient._cache_size()
+    compiled = update.microbatch_gradient._cache_size()
     changes = {"advantage.normalization": "mean", "loss.aggregation": "constant"}
     train_tiny(tmp_path / "mean", changes | {"optimizer.learning_rate": 2e-3}, rewards=[varied])
-    assert update._gradient._cache_size() == compiled
+    assert update.microbatch_gradient._cache_size() == compiled
     std, mean = batches(tmp_path / "std"), batches(tmp_path / "mean")
     np.testing.assert_array_equal(std[0].tokens, mean[0].tokens)
     assert not np.allclose(std[0].advantage, mean[0].advantage)

@@ -172,7 +172,7 @@ def test_bfloat16_gradients_are_float32_and_close():
 
 def test_numbers_and_aggregation_share_one_compiled_program():
     tuned(KL, rollouts())
-    compiled = update._gradient._cache_size()
+    compiled = update.microbatch_gradient._cache_size()
     for changes in [{"kl_coef": 0.3}, {"clip_high": 0.28}, {"aggregation": "sequence_mean"}]:
         tuned(dataclasses.replace(KL, **changes), rollouts())
-    assert update._gradient._cache_size() == compiled
+    assert update.microbatch_gradient._cache_size() == compiled
