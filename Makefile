@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: quickstart test lint test-peers
+.PHONY: quickstart test lint test-more
 
 quickstart: $(VENV)/.installed
 	$(BIN)/grpo-jax sweep --config=quickstart --workdir=runs/quickstart
@@ -17,9 +17,10 @@ lint: $(VENV)/.extra-lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Against Transformers, on a real pretrained model, and in Chromium, which must be installed.
-test-peers: $(VENV)/.extra-test $(VENV)/.extra-peers
-	JAX_DISABLE_MOST_OPTIMIZATIONS=0 $(BIN)/pytest -m peer
+# Against Transformers, on a real pretrained model, in Chromium (which must be installed), and
+# with several processes.
+test-more: $(VENV)/.extra-test $(VENV)/.extra-peers
+	JAX_DISABLE_MOST_OPTIMIZATIONS=0 $(BIN)/pytest -n 2 -m 'peer or slow'
 
 $(VENV)/.installed: setup.py constraints.txt
 	$(PYTHON) -m venv $(VENV)

@@ -22,7 +22,7 @@ _WORDS = {"true": True, "false": False, "1": True, "0": False}
 
 
 class _UpdateSection:
-    """`config.update` is both a section of ours and a method of ConfigDict. This serves as either."""
+    """`config.update` is both a section of ours and a method of ConfigDict. This is either."""
 
     def __init__(self, config: ConfigDict) -> None:
         vars(self)["_config"] = config

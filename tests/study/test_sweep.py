@@ -107,6 +107,7 @@ def test_a_failed_run_is_reported_and_the_rest_go_on(tmp_path, capsys):
 
 
 @pytest.mark.skipif((os.cpu_count() or 1) < 2, reason="needs a core for each worker")
+@pytest.mark.slow
 def test_runs_side_by_side_equal_runs_in_turn(tmp_path):
     directory = SweepDirectory(tmp_path / "sweep")
     runs = design(presets.quickstart(), None, TINY, {"task.rewards": ["maze", "absent"]}, 2)

@@ -31,6 +31,7 @@ def start_hosts(settings, workdir):
     return [start_command("train", *flags, f"--host-index={i}", env=environment) for i in range(2)]
 
 
+@pytest.mark.slow
 def test_two_hosts_match_one_and_resume_after_one_is_killed(tmp_path):
     (tmp_path / "reward.py").write_text(REWARD)
     (tmp_path / "hold").touch()
