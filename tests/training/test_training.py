@@ -184,3 +184,13 @@ def test_lora_keeps_no_second_copy_of_the_weights(tmp_path):
     assert sizes["bytes_per_device"]["optimizer"] < size / 4
     assert logs(tmp_path)[0]["kl"] == pytest.approx(0, abs=1e-9)
     assert logs(tmp_path)[-1]["kl"] > 0
+
+
+def test_running_out_of_memory_names_the_settings_to_lower(tmp_path, monkeypatch):
+    def exhausted(*_):
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory allocating 9 bytes.")
+
+    monkeypatch.setattr(update, "microbatch_gradient", exhausted)
+    with pytest.raises(UsageError, match=r"out of memory.*update\.microbatch_tokens"):
+        train_tiny(tmp_path)
+    assert RunDirectory(tmp_path).read_summary()["status"] == "failed"
