@@ -121,6 +121,16 @@ RECIPES: dict[str, Recipe] = {
             "loss.drop_zero_advantage": True,
         },
     ),
+    "ppo": Recipe(
+        "PPO, arXiv:1707.06347, with GAE, arXiv:1506.02438",
+        {
+            "advantage.normalization": "none",
+            "advantage.baseline": "none",
+            "advantage.estimator": "gae",
+            "loss.aggregation": "token_mean",
+            "loss.kl_coef": 0.0,
+        },
+    ),
     "rft": Recipe(
         "Online rejection fine-tuning, in DeepSeekMath, arXiv:2402.03300",
         {

@@ -1,19 +1,22 @@
-"""Loads the functions that a user names as `file.py:function`, and fingerprints their code."""
+"""Loads, calls and fingerprints the functions that a user names as `file.py:function`."""
 
+import asyncio
 import contextlib
 import functools
 import hashlib
 import inspect
 import sys
+import threading
 import traceback
 import types
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Container, Mapping
 from pathlib import Path
 from typing import Any
 
 from grpo_jax.errors import UsageError
 
 _MODULE_PREFIX = "grpo_jax_user_"
+_LOOP_LOCK = threading.Lock()
 
 
 def load_function(spec: str) -> Callable[..., Any]:
@@ -36,6 +39,63 @@ def load_function(spec: str) -> Callable[..., Any]:
     if not callable(function):
         raise UsageError(f"{spec} is a {type(function).__name__}, not a function.")
     return function
+
+
+class Keywords:
+    """The keyword arguments that a callable takes."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        try:
+            parameters = list(inspect.signature(function).parameters.values())
+        except (TypeError, ValueError):  # compiled code need not have a signature
+            parameters = [inspect.Parameter("kwargs", inspect.Parameter.VAR_KEYWORD)]
+        self._named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
+        self._takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
+
+    def missing(self, available: Container[str]) -> str | None:
+        """The first required argument that is not available."""
+        required = (p.name for p in self._named if p.default is p.empty)
+        return next((name for name in required if name not in available), None)
+
+    def taken(self, arguments: Mapping[str, Any]) -> Mapping[str, Any]:
+        if self._takes_all:
+            return arguments
+        return {p.name: arguments[p.name] for p in self._named if p.name in arguments}
+
+
+def settle(pending: Awaitable[Any]) -> Callable[[], tuple[Any, BaseException | None]]:
+    """Starts awaiting. The result waits for what was returned or raised."""
+
+    async def outcome() -> tuple[Any, BaseException | None]:
+        try:
+            return await pending, None
+        except (Exception, SystemExit, asyncio.CancelledError) as error:  # the loop outlives them
+            return None, error
+
+    with _LOOP_LOCK:
+        return asyncio.run_coroutine_threadsafe(outcome(), _event_loop()).result
+
+
+def awaited(returned: Any) -> Any:
+    """The result of a function that may be `async`."""
+    if not inspect.isawaitable(returned):
+        return returned
+    result, error = settle(returned)()
+    if error is not None:
+        raise RuntimeError("cancelled") if isinstance(error, asyncio.CancelledError) else error
+    return result
+
+
+@functools.cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """Returns the loop of all async functions.
+
+    It has its own thread, since a notebook's is already running one, and it is never closed, since
+    a function may keep a client that is bound to it.
+    """
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="async user code", daemon=True).start()
+    return loop
 
 
 def function_name(function: Callable[..., Any]) -> str:

@@ -9,13 +9,25 @@ from typing import NoReturn
 
 import grpo_jax
 from grpo_jax import terminal
-from grpo_jax.cli import audit, evaluate, export, options, plan, preview, report, sweep, train
+from grpo_jax.cli import (
+    audit,
+    difficulty,
+    evaluate,
+    export,
+    options,
+    plan,
+    preview,
+    report,
+    sweep,
+    train,
+)
 from grpo_jax.errors import UsageError
 
 _COMMANDS = {
     "train": train,
     "sweep": sweep,
     "preview": preview,
+    "difficulty": difficulty,
     "plan": plan,
     "eval": evaluate,
     "report": report,

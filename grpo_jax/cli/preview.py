@@ -24,11 +24,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from grpo_jax.config import resolve
     from grpo_jax.models.source import open_model
-    from grpo_jax.tasks import load_task
-    from grpo_jax.training.setup import checked_renderer
+    from grpo_jax.training.setup import checked_renderer, open_task
 
     config = resolve(options.load_config(args.config)[0], args.overrides)
-    task = load_task(config.task, hold_out=config.eval.every > 0)
+    task = open_task(config, hold_out=config.eval.every > 0)
     source = open_model(config.model, task.vocabulary, weights=False)
     renderer = checked_renderer(config, source, task)
     for note in task.notes:

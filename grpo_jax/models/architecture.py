@@ -46,7 +46,7 @@ class Architecture:
         return (frequencies * (kept + (1 - kept) / factor)).astype(np.float32)
 
 
-def from_config(config: dict[str, Any], source: str) -> Architecture:
+def from_config(config: dict[str, Any], source: str, *, scalar_head: bool = False) -> Architecture:
     """Reads a `config.json` of any Transformers release. What is not supported is refused."""
     family = config.get("model_type")
     if family not in _FAMILIES:
@@ -57,8 +57,11 @@ def from_config(config: dict[str, Any], source: str) -> Architecture:
     rope_type = rope.get("rope_type", rope.get("type", "default"))
     partial = rope.get("partial_rotary_factor", config.get("partial_rotary_factor"))
     classes = config.get("architectures") or []
+    kinds = (
+        ("ForSequenceClassification", "ForTokenClassification") if scalar_head else "ForCausalLM"
+    )
     unsupported = {
-        "architectures": not all(name.endswith("ForCausalLM") for name in classes),
+        "architectures": not all(name.endswith(kinds) for name in classes),
         "hidden_act": config.get("hidden_act", "silu") not in ("silu", "swish"),
         "quantization_config": config.get("quantization_config") is not None,
         "use_sliding_window": bool(config.get("use_sliding_window")),
@@ -88,7 +91,7 @@ def from_config(config: dict[str, Any], source: str) -> Architecture:
             max_positions=config.get(
                 "max_position_embeddings", 2048 if family == "llama" else 32768
             ),
-            tied=config.get("tie_word_embeddings", False),
+            tied=scalar_head or config.get("tie_word_embeddings", False),
             norm_eps=config.get("rms_norm_eps", 1e-6),
             rope_theta=float(rope.get("rope_theta", config.get("rope_theta", 10_000.0))),
             rope_llama3=tuple(rope[k] for k in _LLAMA3_KEYS) if rope_type == "llama3" else None,

@@ -59,6 +59,7 @@ class ModelSource:
     architecture: Architecture
     tokenizer: Tokenizer
     folder: Path | None
+    scalar_head: bool = False
 
     def weight_files(self) -> list[Path]:
         assert self.folder is not None
@@ -113,6 +114,13 @@ def open_model(
         mlp_width=config.mlp_width or 4 * config.width,
     )
     return ModelSource(architecture, words, None)
+
+
+def open_scoring_model(name: str) -> ModelSource:
+    """A reward model: a supported family with Transformers' classification head."""
+    folder = _fetch(name, _SMALL_FILES + _WEIGHT_FILES)
+    architecture = from_config(read_json(folder / "config.json"), name, scalar_head=True)
+    return ModelSource(architecture, HuggingFaceTokenizer(folder, []), folder, scalar_head=True)
 
 
 def read_architecture(name: str, copy: Path | None = None) -> Architecture:

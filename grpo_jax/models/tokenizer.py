@@ -8,16 +8,22 @@ from typing import Any, Protocol
 
 from grpo_jax.errors import UsageError
 
+Messages = Sequence[Mapping[str, Any]]
+Encoded = list[list[int]]
+
 
 class Tokenizer(Protocol):
     stop_ids: tuple[int, ...]  # the first ends a demonstration
     chat_template: Any  # None without one
 
-    def chat(self, messages: Sequence[Mapping[str, Any]], arguments: Mapping[str, Any]) -> str:
-        """Renders messages up to where the assistant's reply begins."""
+    def chat(self, messages: Messages, arguments: Mapping[str, Any], *, whole: bool = False) -> str:
+        """Renders messages up to where the assistant's reply begins, or as a `whole` chat."""
 
-    def encode(self, texts: Sequence[str], *, add_special: bool) -> list[list[int]]:
-        """With `add_special`, adds what the tokenizer puts before a text, such as BOS."""
+    def encode(self, texts: Sequence[str], *, add_special: bool, plain: bool = False) -> Encoded:
+        """With `add_special`, adds what the tokenizer puts before a text, such as BOS.
+
+        With `plain`, text that spells a special token stays text.
+        """
 
     def decode(self, sequences: Sequence[Sequence[int]]) -> list[str]:
         """Leaves out special tokens, and ids that the tokenizer does not know."""
@@ -52,19 +58,24 @@ class HuggingFaceTokenizer:
         self.stop_ids = tuple(dict.fromkeys(i for i in flat if i is not None))
         self.chat_template = self._inner.chat_template or None
 
-    def chat(self, messages: Sequence[Mapping[str, Any]], arguments: Mapping[str, Any]) -> str:
-        unfinished = messages[-1]["role"] == "assistant"
+    def chat(self, messages: Messages, arguments: Mapping[str, Any], *, whole: bool = False) -> str:
+        unfinished = messages[-1]["role"] == "assistant" and not whole
         return self._inner.apply_chat_template(
             list(messages),
             tokenize=False,
-            add_generation_prompt=not unfinished,
+            add_generation_prompt=not (unfinished or whole),
             continue_final_message=unfinished,
             **arguments,
         )
 
-    def encode(self, texts: Sequence[str], *, add_special: bool) -> list[list[int]]:
+    def encode(self, texts: Sequence[str], *, add_special: bool, plain: bool = False) -> Encoded:
         try:
-            encoded = self._inner(list(texts), add_special_tokens=add_special, verbose=False)
+            encoded = self._inner(
+                list(texts),
+                add_special_tokens=add_special,
+                split_special_tokens=plain,
+                verbose=False,
+            )
         except Exception as error:
             raise UsageError(f"the tokenizer cannot encode {texts[0][:80]!r}: {error}") from None
         bos = self._inner.bos_token_id
@@ -95,10 +106,10 @@ class WordTokenizer:
         self.words = ("<eos>", *vocabulary)
         self._ids = {word: i for i, word in enumerate(self.words)}
 
-    def chat(self, messages: Sequence[Mapping[str, Any]], arguments: Mapping[str, Any]) -> str:
+    def chat(self, messages: Messages, arguments: Mapping[str, Any], *, whole: bool = False) -> str:
         raise UsageError("a random model has no chat template")
 
-    def encode(self, texts: Sequence[str], *, add_special: bool) -> list[list[int]]:
+    def encode(self, texts: Sequence[str], *, add_special: bool, plain: bool = False) -> Encoded:
         try:
             return [[self._ids[word] for word in text.split()] for text in texts]
         except KeyError as error:

@@ -17,7 +17,7 @@ from grpo_jax.models.architecture import Architecture
 from grpo_jax.models.precision import linear, operand, stored
 from grpo_jax.models.sharding import pinned
 
-# {"params": ...}, and with LoRA {"lora": ...} beside it.
+# {"params": ...}, with {"lora": ...} for adapters and {"head": ...} for a scalar output beside it.
 Weights = dict[str, Any]
 # (q[A, N, heads, d], k[A, N, kv_heads, d], v, layer index) -> [A, N, heads, d]
 Attend = Callable[[jax.Array, jax.Array, jax.Array, jax.Array], jax.Array]

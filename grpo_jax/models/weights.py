@@ -92,6 +92,19 @@ def check_tensors(source: ModelSource) -> None:
         _open_tensors(source, stack)
 
 
+def read_head(source: ModelSource) -> tuple[Any, int]:
+    """A classifier's "head" collection, and its number of labels. Two become their difference."""
+    with contextlib.ExitStack() as stack:
+        tensors, width = _open_tensors(source, stack), source.architecture.width
+        shape = tensors["score.weight"].get_shape() if "score.weight" in tensors else None
+        if shape not in ([1, width], [2, width]):
+            raise UsageError(f"{source.folder} has no score.weight with one or two labels")
+        signs = np.array([-1, 1], np.float32)[-shape[0] :]
+        bias = tensors["score.bias"][:] if "score.bias" in tensors else np.zeros(shape[0])
+        head = {"scale": tensors["score.weight"][:], "bias": bias}
+        return {name: signs @ x.astype(np.float32) for name, x in head.items()}, shape[0]
+
+
 @functools.partial(jax.jit, static_argnames=("dtype", "mesh", "decoding"))
 def frozen(weights: Any, dtype: str, mesh: Mesh, decoding: bool = False) -> Any:
     """A copy in its own buffers, with matrices in the compute type. It gives the same results."""
@@ -161,7 +174,8 @@ def _open_tensors(source: ModelSource, stack: contextlib.ExitStack) -> dict[str,
             raise UsageError(f"{where}: {key} has shape {found}, but config.json implies {shape}")
         if (kind := tensors[key].get_dtype()) not in ("F64", "F32", "F16", "BF16"):
             raise UsageError(f"{where}: {key} has the unsupported type {kind}")
-    for key in sorted(tensors.keys() - expected.keys()):
+    head = {"score.weight", "score.bias"} if source.scalar_head else set()
+    for key in sorted(tensors.keys() - expected.keys() - head):
         # Some releases also saved the tied output matrix and the RoPE frequencies.
         if key != "lm_head.weight" and not key.endswith("rotary_emb.inv_freq"):
             raise UsageError(

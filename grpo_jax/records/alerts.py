@@ -77,6 +77,7 @@ class Watcher:
         self._independent = any(part.get("eval_rewards") for part in (task, *task.get("mix", ())))
         self._size = max(_WINDOW_STEPS, math.ceil(_WINDOW_GROUPS / prompts))
         self._recent: collections.deque[list[Any]] = collections.deque(maxlen=self._size)
+        self._has_groups = config.get("rollout", {}).get("group_size") != 1
         self._steps = 0
         self._first: _Window = {}
         self._most_informative = self._least_entropy = _Mean(math.nan, math.nan)
@@ -157,7 +158,7 @@ class Watcher:
                 f"{share.value:.0%}. The other groups' rollouts all score the same, and teach "
                 f"nothing. {advice}"
             )
-        elif peak.value == 0:
+        elif peak.value == 0 and self._has_groups:
             yield (
                 f"No group in the first {self._steps} steps was informative: its rollouts all "
                 f"scored the same, which teaches nothing. {advice}"

@@ -19,7 +19,8 @@ class Batch:
 
     Groups may be uneven. Rollouts name their group and are sorted by it. Those with a common
     prefix, be it only the prompt, form a tree, which the layout for the device finds from the
-    tokens themselves. Strings and ragged values are object arrays.
+    tokens themselves. Strings and ragged values are object arrays. The fields that may be None
+    belong to one method each.
 
     Attributes:
       components: Names of the K reward components.
@@ -32,13 +33,19 @@ class Batch:
       mask: [R, T] tokens that are trained on, if the group is accepted.
       old_logp: [R, T] the sampler's log-probabilities.
       entropy: [R] the sampler's mean entropy per token.
-      finish: [R] why the rollout ended: stop, length or stop_string.
+      finish: [R] why the rollout ended: stop, length or stop_string; or an episode's done,
+        turns or error.
       rewards: [R, K] raw, in float32; NaN means unscored.
       reward: [R] shaped.
       advantage: [R], or [R, T] when it differs by token; zero in discarded groups.
       extra: [R] a JSON object of what reward functions passed to `log_extra`, or None.
       rescored: [R, K] a second scoring, to measure a judge's noise.
       ref_logp: [R, T] under the reference, when KL is charged in the reward.
+      observed: [R, T] in episodes, the tokens that the environment wrote.
+      turns: [R] in episodes, the model's turns; `malformed` of them were not understood.
+      level: [R, T] in a tree, how many forks lie before each token.
+      step_rewards: [R, T] a step's score on its last token, and NaN on the other tokens.
+      values: [R, T] the critic's, before its update; `returns` are its targets.
     """
 
     components: tuple[str, ...]
@@ -68,10 +75,28 @@ class Batch:
     extra: np.ndarray = dataclasses.field(metadata=_PER_ROLLOUT)
     rescored: np.ndarray | None = dataclasses.field(default=None, metadata=_PER_ROLLOUT)
     ref_logp: np.ndarray | None = dataclasses.field(default=None, metadata=_PER_ROLLOUT)
+    observed: np.ndarray | None = dataclasses.field(default=None, metadata=_PER_ROLLOUT)
+    turns: np.ndarray | None = dataclasses.field(default=None, metadata=_PER_ROLLOUT)
+    malformed: np.ndarray | None = dataclasses.field(default=None, metadata=_PER_ROLLOUT)
+    level: np.ndarray | None = dataclasses.field(default=None, metadata=_PER_ROLLOUT)
+    step_rewards: np.ndarray | None = dataclasses.field(default=None, metadata=_PER_ROLLOUT)
+    values: np.ndarray | None = dataclasses.field(default=None, metadata=_PER_ROLLOUT)
+    returns: np.ndarray | None = dataclasses.field(default=None, metadata=_PER_ROLLOUT)
 
     @property
     def accepted(self) -> np.ndarray:
         return self.outcome == ACCEPTED
+
+    @property
+    def sampled(self) -> np.ndarray:
+        """[R, T] the tokens that the model chose."""
+        real = np.arange(self.tokens.shape[1]) < self.length[:, None]
+        return real if self.observed is None else real & ~self.observed
+
+    @property
+    def output_tokens(self) -> np.ndarray:
+        """[R] how many tokens the model chose."""
+        return self.length if self.observed is None else self.length - self.observed.sum(axis=1)
 
     @property
     def score(self) -> np.ndarray:

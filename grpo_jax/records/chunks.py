@@ -25,13 +25,20 @@ _ROLLOUT_NUMBERS = {
     "rescored": np.float32,
     "reward": np.float32,
     "advantage": np.float32,
+    "observed": np.bool_,
+    "turns": np.int32,
+    "malformed": np.int32,
+    "level": np.int8,
+    "step_rewards": np.float32,
+    "values": np.float32,
+    "returns": np.float32,
 }
 _METADATA = b"grpo_jax"
 
 
 def layout(batch: Batch) -> tuple[Any, ...]:
     """What batches must have in common to share a chunk."""
-    optional = batch.rescored is None, batch.ref_logp is None
+    optional = [getattr(batch, name) is None for name in _ROLLOUT_NUMBERS]
     return batch.components, batch.tokens.shape[1], batch.advantage.ndim, optional
 
 

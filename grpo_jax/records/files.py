@@ -17,9 +17,9 @@ FORMAT_VERSION = 1
 PARTIAL = ".partial"  # suffix of a file that is still being written
 
 
-def to_json(value: Any, indent: int | None = None) -> str:
+def to_json(value: Any, indent: int | None = None, default: Any = None) -> str:
     """Strict JSON: NumPy values become plain ones, and what is not finite becomes null."""
-    return json.dumps(_plain(value), indent=indent, allow_nan=False)
+    return json.dumps(_plain(value), indent=indent, allow_nan=False, default=default)
 
 
 def _plain(value: Any) -> Any:

@@ -1,65 +1,29 @@
 """Collects a step's batch: takes prompts, samples, scores, and applies the flat-group policy."""
 
 import dataclasses
-import json
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
-from grpo_jax import hosts
-from grpo_jax.errors import UsageError
 from grpo_jax.models.transformer import Weights
-from grpo_jax.records.batch import ACCEPTED, FLAT, SURPLUS, Batch, objects
-from grpo_jax.rollout import credit
+from grpo_jax.records.batch import ACCEPTED, Batch, objects
+from grpo_jax.rollout import grading
+from grpo_jax.rollout.branching import Branching, TreeConfig
+from grpo_jax.rollout.config import RolloutConfig
+from grpo_jax.rollout.credit import ShapingConfig
+from grpo_jax.rollout.curriculum import Curriculum
+from grpo_jax.rollout.episodes import EpisodeConfig, Episodes
+from grpo_jax.rollout.judging import informative, judged, shaped
 from grpo_jax.rollout.prompts import Prompt, Renderer
-from grpo_jax.rollout.sampler import FINISHES, Sampler, Sampling
-from grpo_jax.settings import check, setting
-from grpo_jax.tasks import Scorer, Task
+from grpo_jax.rollout.sampler import Sampler
+from grpo_jax.rollout.samples import FINISHES, Sampling
+from grpo_jax.rollout.steps import Steps
+from grpo_jax.tasks import Example, Scorer, Task
+from grpo_jax.tasks.process import StepScorer
+from grpo_jax.tasks.scoring import Rollouts, TrainerState
 
 # Independent streams of random numbers, from one seed.
-TRAINING, EVALUATION, VALIDATION, MINIBATCHES = range(4)
-
-
-@dataclasses.dataclass(frozen=True)
-class RolloutConfig:
-    prompts_per_step: int = setting(8, "Groups in a step's batch.", least=1)
-    group_size: int = setting(8, "Rollouts of each prompt.", least=2)
-    max_new_tokens: int = setting(256, "The longest completion, with its stop token.", least=1)
-    temperature: float = setting(1.0, "Of sampling, and of the trained probabilities.", least=0)
-    top_p: float = setting(1.0, "Sample from the likeliest tokens of this mass.", least=0, most=1)
-    stop_strings: tuple[str, ...] = setting((), "Texts that end a rollout, and stay part of it.")
-    ignore_stop: bool = setting(False, "Sample to full length, for benchmarks.")
-    flat_groups: str = setting(
-        "keep",
-        "Groups whose rollouts all score the same stay in the denominators (keep), leave (skip), "
-        "are replaced by new prompts (resample), or get more rollouts (extend).",
-        choices=("keep", "skip", "resample", "extend"),
-    )
-    flat_on: str = setting(
-        "reward",
-        "Judge flatness on the shaped reward, or on the first raw component.",
-        choices=("reward", "correctness"),
-    )
-    max_rounds: int = setting(4, "The most sampling rounds in a step.", least=1)
-    score_twice: bool = setting(False, "Score every rollout again, to measure a judge's noise.")
-    wave_size: int | None = setting(
-        None, "The most rollouts decoded at once; unset fits them to memory.", least=1
-    )
-
-    def __post_init__(self) -> None:
-        check(self)
-        for name in ("temperature", "top_p"):
-            if getattr(self, name) == 0:
-                raise UsageError(f"{name} must be above 0, or a group's rollouts are all the same")
-        if not all(self.stop_strings):
-            raise UsageError("stop_strings must not hold an empty string")
-
-    @property
-    def sampling(self) -> Sampling:
-        return Sampling(
-            self.max_new_tokens, self.temperature, self.top_p, self.ignore_stop, self.stop_strings
-        )
+TRAINING, EVALUATION, VALIDATION, MINIBATCHES, WARM_START, DIFFICULTY = range(6)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,18 +36,22 @@ class Collector:
     renderer: Renderer
     sampler: Sampler
     config: RolloutConfig
-    shaping: credit.ShapingConfig
+    shaping: ShapingConfig
+    episode: EpisodeConfig
+    tree: TreeConfig
+    steps: Steps
+    step_scorer: StepScorer | None
     seed: int
     max_steps: int
 
     def collect(
-        self, weights: Weights, step: int, position: int
+        self, weights: Weights, step: int, position: int, curriculum: Curriculum
     ) -> tuple[Batch, int, dict[str, float]]:
         """Returns every group sampled for a step, the next data position, and logged metrics."""
         config, wanted = self.config, self.config.prompts_per_step
         logged: dict[str, float] = {}
 
-        def sample(prompts: Sequence[Prompt], number: int) -> Batch:
+        def sample(prompts: Sequence[Prompt], number: int, seeds: np.ndarray) -> Batch:
             part, metrics = self.sample_groups(
                 weights,
                 prompts,
@@ -93,28 +61,39 @@ class Collector:
                 key=(self.seed, TRAINING, step, number),
                 finished_steps=step - 1,
                 pad_to=wanted,
-                score_twice=config.score_twice,
+                seeds=seeds,
+                training=True,
             )
             logged.update(metrics)
             return part.replace(round=np.full(len(part.group), number, np.int32))
 
-        def next_prompts(number: int) -> list[Prompt]:
-            examples = self.task.draw(self.seed, position + number * wanted, wanted)
+        def next_prompts() -> list[Prompt]:
+            nonlocal position
+            examples, position = curriculum.draw(self.task, self.seed, position, wanted)
             return self.renderer.render(examples)
 
-        prompts = next_prompts(0)
-        batch = shaped(sample(prompts, 0), self.shaping)
+        seeds = group_seeds((self.seed, TRAINING, step), config.max_rounds * wanted)
+        prompts, seeds = next_prompts(), seeds.reshape(-1, wanted)
+        batch = shaped(sample(prompts, 0, seeds[0]), self.shaping)
         for number in range(1, config.max_rounds):
             useful = informative(batch, config)
             if config.flat_groups in ("keep", "skip") or useful.sum() >= wanted:
                 break
             if config.flat_groups == "resample":
-                batch = batch.with_groups(sample(next_prompts(number), number))
+                batch = batch.with_groups(sample(next_prompts(), number, seeds[number]))
             else:
                 flat = np.flatnonzero(~useful)
-                batch = batch.with_rollouts(sample([prompts[i] for i in flat], number), flat)
+                more = sample([prompts[i] for i in flat], number, seeds[0, flat])
+                batch = batch.with_rollouts(more, flat)
             batch = shaped(batch, self.shaping)
-        return judged(batch, config), position + len(batch.outcome), logged
+        return judged(batch, config), position, logged
+
+    def episodes(self, examples: Sequence[Example], seeds: np.ndarray) -> Episodes | None:
+        """What plays a rollout of each example, if the task has an environment."""
+        if not (stages := self.task.stages):
+            return None
+        span = self.config.max_new_tokens
+        return Episodes(self.episode, stages, self.renderer, examples, seeds.tolist(), span)
 
     def sample_groups(
         self,
@@ -127,137 +106,72 @@ class Collector:
         key: Sequence[int],
         finished_steps: int,
         pad_to: int = 0,
-        score_twice: bool = False,
+        seeds: np.ndarray | None = None,
+        training: bool = False,
     ) -> tuple[Batch, dict[str, float]]:
-        """Samples and scores a group for each prompt. Nothing is shaped or judged yet."""
-        samples = self.sampler.sample(
-            weights, [prompt.tokens for prompt in prompts], size, sampling, key, pad_to=pad_to
-        )
-        finish = objects(FINISHES)[samples.finish]
-        rows = zip(samples.tokens.tolist(), samples.length.tolist(), strict=True)
-        ids = [tokens[:length] for tokens, length in rows]
-        texts = self.sampler.tokenizer.decode(
-            [
-                tokens[:-1] if why == "stop" else tokens
-                for tokens, why in zip(ids, finish, strict=True)
-            ]
-        )
+        """Samples and scores a group for each prompt. Nothing is shaped or judged yet.
+
+        `seeds` are those of the groups' environments. Only in `training` do rollouts branch, and
+        get second or step scores.
+        """
         asked = [prompt.example for prompt in prompts]
         examples = [example for example in asked for _ in range(size)]
-
-        def score_own_share() -> dict[str, Any]:
-            own = hosts.share(len(prompts))
-            rows = slice(own.start * size, own.stop * size)
-            arguments = examples[rows], texts[rows], ids[rows]
-            scores, *again = (
-                scorer.score(*arguments, step=finished_steps, max_steps=self.max_steps)
-                for _ in range(1 + score_twice)
+        seeds = group_seeds(key, len(asked)) if seeds is None else seeds
+        play, count = self.episodes(examples, np.repeat(seeds, size)), len(examples)
+        tree = Branching(self.tree, self.steps, count) if training and self.tree.depth else None
+        tokens = [prompt.tokens for prompt in prompts]
+        out = self.sampler.sample(
+            weights, tokens, size, sampling, key, pad_to=pad_to, director=play or tree
+        )
+        real = np.arange(sampling.max_new_tokens) < out.length[:, None]
+        texts = out.texts(self.sampler.tokenizer, np.arange(count), np.zeros(count, int))
+        episodes = play.episodes if play else []
+        rollouts = Rollouts(
+            examples,
+            [e.actions[-1] if e else t for e, t in zip(episodes, texts, strict=True)]
+            if play
+            else texts,
+            [ids[:n] for ids, n in zip(out.tokens.tolist(), out.length.tolist(), strict=True)],
+            TrainerState(finished_steps, self.max_steps),
+            episodes,
+        )
+        twice = training and self.config.score_twice
+        scores, logged = grading.grade(self.task, scorer, rollouts, size, twice=twice)
+        if training and self.step_scorer:
+            scores["step_rewards"] = grading.grade_steps(
+                self.step_scorer, self.steps, rollouts, play.turn_ends if play else [], size, real
             )
-            extras = [
-                json.dumps(dict(zip(scores.extras, values, strict=True)), default=str)
-                for values in zip(*scores.extras.values(), strict=True)
-            ]
-            return {
-                "rewards": scores.values.tolist(),
-                "rescored": again[0].values.tolist() if again else [],
-                "extra": extras or [None] * len(scores.values),
-                "answer": list(map(self.task.vote_key, examples[rows], texts[rows])),
-                "metrics": scores.metrics,
-            }
-
-        shares = hosts.from_all(score_own_share)
-
-        def joined(name: str) -> list[Any]:
-            return [item for share in shares for item in share[name]]
-
+        if play:
+            scores["observed"] = play.observed
+            scores["turns"] = np.array(list(map(len, play.turn_ends)), np.int32)
+            scores["malformed"] = np.array([e.malformed if e else 0 for e in episodes], np.int32)
         batch = Batch(
             components=scorer.names,
             prompt_id=objects([example.id for example in asked]),
             prompt=objects([prompt.text for prompt in prompts]),
-            prompt_tokens=objects([prompt.tokens for prompt in prompts]),
+            prompt_tokens=objects(tokens),
             task=objects([example.task for example in asked]),
             slice=objects([example.slice for example in asked]),
             weights=scorer.weights(asked),
             correctness=scorer.correctness_columns(asked),
             outcome=np.full(len(asked), ACCEPTED, object),
             group=np.repeat(np.arange(len(asked)), size),
-            round=np.zeros(len(ids), np.int32),
+            round=np.zeros(count, np.int32),
             text=objects(texts),
-            answer=objects(joined("answer")),
-            tokens=samples.tokens,
-            length=samples.length,
-            mask=np.arange(sampling.max_new_tokens) < samples.length[:, None],
-            old_logp=samples.logp,
-            entropy=samples.entropy,
-            finish=finish,
-            rewards=np.array(joined("rewards"), np.float32),
-            reward=np.zeros(len(ids), np.float32),
-            advantage=np.zeros(len(ids), np.float32),
-            extra=objects(joined("extra")),
-            rescored=np.array(joined("rescored"), np.float32) if score_twice else None,
+            tokens=out.tokens,
+            length=out.length,
+            mask=real & ~play.observed if play else real,
+            old_logp=out.logp,
+            entropy=out.entropy,
+            finish=objects(FINISHES)[out.finish],
+            reward=np.zeros(count, np.float32),
+            advantage=np.zeros(count, np.float32),
+            level=tree.levels(real) if tree else None,
+            **scores,
         )
-        logged = [share["metrics"] for share in shares]
-        return batch, {
-            name: float(np.mean([part[name] for part in logged if name in part]))
-            for name in dict.fromkeys(joined("metrics"))
-        }
+        return batch, logged
 
 
-def shaped(batch: Batch, shaping: credit.ShapingConfig) -> Batch:
-    """Fills in `reward`."""
-    reward = credit.shape_rewards(
-        shaping,
-        components=batch.rewards,
-        weights=batch.weights[batch.group],
-        group=batch.group,
-        output_tokens=batch.length,
-        input_tokens=np.array([len(tokens) for tokens in batch.prompt_tokens])[batch.group],
-        turns=np.ones_like(batch.length),
-        max_new_tokens=batch.tokens.shape[1],
-    )
-    return batch.replace(reward=reward)
-
-
-def informative(batch: Batch, config: RolloutConfig) -> np.ndarray:
-    """[B] the groups that the flat-group policy does not count as flat."""
-    return batch.varies(batch.reward if config.flat_on == "reward" else batch.score)
-
-
-def judged(batch: Batch, config: RolloutConfig) -> Batch:
-    """Fills in `outcome`."""
-    useful = informative(batch, config) | (config.flat_groups == "keep")
-    needed = np.cumsum(useful) <= config.prompts_per_step
-    outcome = np.where(useful, np.where(needed, ACCEPTED, SURPLUS), FLAT)
-    return batch.replace(outcome=outcome.astype(object))
-
-
-def credited(
-    batch: Batch,
-    advantage: credit.AdvantageConfig,
-    shaping: credit.ShapingConfig,
-    reference: Callable[[Batch], np.ndarray] | None = None,
-) -> Batch:
-    """Fills in `advantage` and `mask`, from the accepted groups alone.
-
-    KL in the reward needs `ref_logp`: `reference` computes it, unless the batch holds it.
-    """
-    if shaping.kl_coef and batch.ref_logp is None and reference is not None:
-        batch = batch.replace(ref_logp=reference(batch))
-    if not batch.accepted.any():
-        return batch
-    part, rows = batch.select(batch.accepted), batch.accepted[batch.group]
-    values, trained = credit.assign_credit(
-        advantage,
-        shaping,
-        reward=part.reward,
-        components=part.rewards,
-        weights=part.weights[part.group],
-        group=part.group,
-        mask=np.arange(part.tokens.shape[1]) < part.length[:, None],
-        truncated=part.finish == "length",
-        old_logp=part.old_logp,
-        ref_logp=part.ref_logp,
-    )
-    advantages, mask = np.zeros((len(rows), *values.shape[1:]), np.float32), batch.mask.copy()
-    advantages[rows], mask[rows] = values, trained
-    return batch.replace(advantage=advantages, mask=mask)
+def group_seeds(key: Sequence[int], count: int) -> np.ndarray:
+    """A seed for each group's environments, apart from the sampler's streams under that key."""
+    return np.random.SeedSequence(list(key), spawn_key=(0,)).generate_state(count) >> 1

@@ -5,7 +5,6 @@ groups may be uneven. Both functions are deterministic, so that an audit can rep
 """
 
 import dataclasses
-import functools
 from typing import Any
 
 import jax
@@ -15,6 +14,7 @@ import numpy as np
 from grpo_jax import objective
 from grpo_jax.errors import UsageError
 from grpo_jax.objective.settings import Settings, setting
+from grpo_jax.rollout.grid import Grid, on_host
 
 ESTIMATORS = (
     "group",
@@ -24,9 +24,17 @@ ESTIMATORS = (
     "pass_at_k",
     "best_of_group",
     "discounted_return",
+    "tree",
+    "gae",
 )
+_OWNERS = {
+    "k": ("pass_at_k",),
+    "gamma": ("discounted_return", "gae"),
+    "lam": ("gae",),
+    "whiten_over": ("gdpo",),
+}
 _LENGTH_WEIGHTS = ("length_output", "length_input", "length_turns")
-_PENALTIES = (*_LENGTH_WEIGHTS, "overlong_factor", "kl_coef")
+_PENALTIES = (*_LENGTH_WEIGHTS, "overlong_factor", "malformed", "kl_coef")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -44,17 +52,24 @@ class AdvantageConfig(Settings):
     eps: float = setting(1e-6, "Added to the divisor.", at_least=0)
     min_std: float = setting(0.0, "Floor under the std, for near-uniform groups.", at_least=0)
     k: int = setting(2, "Attempts allowed (pass_at_k).", at_least=1)
-    gamma: float = setting(1.0, "Discount per token (discounted_return).", at_least=0, at_most=1)
+    gamma: float = setting(
+        1.0, "Discount per token (discounted_return, gae).", at_least=0, at_most=1
+    )
+    lam: float = setting(0.95, "How little the critic is trusted (gae).", at_least=0, at_most=1)
     whiten_over: str = setting(
         "sequences", "What the last standardisation counts (gdpo).", choices=("sequences", "tokens")
     )
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        owners = {"k": "pass_at_k", "gamma": "discounted_return", "whiten_over": "gdpo"}
-        for name, owner in owners.items():
-            if self.estimator != owner:
-                _refuse_ignored(self, name, f"unless estimator is {owner}")
+        for name, owners in _OWNERS.items():
+            if self.estimator not in owners:
+                _refuse_ignored(self, name, f"unless estimator is {' or '.join(owners)}")
+        if self.estimator == "gae" and (self.normalization, self.baseline) != ("none", "none"):
+            raise ValueError(
+                "estimator: gae needs normalization and baseline to be none, since the critic "
+                "takes their place; recipe=ppo sets all three"
+            )
         if self.normalization not in ("std", "batch_std"):
             _refuse_ignored(self, "min_std", "unless normalization is std or batch_std")
         if self.estimator in ("length_weighted", "best_of_group"):
@@ -64,6 +79,10 @@ class AdvantageConfig(Settings):
                 "normalization: must be none for the pass_at_k estimator, "
                 "whose weights a divisor would cancel"
             )
+
+    @property
+    def divisor(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("normalization", "ddof", "eps", "min_std")}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -86,6 +105,9 @@ class ShapingConfig(Settings):
     )
     overlong_buffer: float = setting(
         0.2, "Share of the length limit over which that penalty ramps up.", above=0, at_most=1
+    )
+    malformed: float = setting(
+        0.0, "Penalty for each malformed turn of an episode.", at_least=0, zero_is_off=True
     )
     kl_coef: float = setting(
         0.0, "Weight of the KL to the reference, in the reward.", at_least=0, zero_is_off=True
@@ -111,6 +133,7 @@ def check_credit(
     conflicts = {
         "gdpo": ((*_PENALTIES, "reward_min", "reward_max"), "reads the unshaped components"),
         "pass_at_k": (_PENALTIES, "needs rewards of 0 or 1"),
+        "tree": (("kl_coef",), "credits shared segments; use loss.kl_coef"),
     }
     names, reason = conflicts.get(advantage.estimator, ((), ""))
     for name in filter(shaping.is_on, names):
@@ -134,6 +157,7 @@ def shape_rewards(
     input_tokens: np.ndarray,
     turns: np.ndarray,
     max_new_tokens: int,
+    malformed: np.ndarray | None = None,
 ) -> np.ndarray:
     """Returns float32 rewards `[R]`, NaN where no component is scored.
 
@@ -145,12 +169,14 @@ def shape_rewards(
       components: `[R, K]` raw scores; NaN means unscored.
       weights: `[K]` or `[R, K]`.
       group: `[R]`.
-      output_tokens: `[R]`, like `input_tokens` and `turns`.
+      output_tokens: `[R]`, like `input_tokens`, `turns` and `malformed`.
       max_new_tokens: The limit at which the overlong penalty is complete.
     """
-    grid = _Grid(group)
+    grid = Grid(group)
     counts = {"output_tokens": output_tokens, "input_tokens": input_tokens, "turns": turns}
-    with jax.default_device(_host_device()):
+    if shaping.is_on("malformed"):
+        counts["malformed"] = np.zeros_like(turns) if malformed is None else malformed
+    with on_host():
         rewards = _shape(
             shaping,
             *grid.spread_components(components, weights),
@@ -184,9 +210,9 @@ def assign_credit(
       UsageError: The rewards do not suit the estimator, or `check_credit` objects.
     """
     check_credit(advantage, shaping)
-    _check_rewards(advantage, shaping, reward, components, weights)
-    grid, mask = _Grid(group), np.asarray(mask, bool)
-    trained = mask & ~np.asarray(truncated, bool)[:, None] if shaping.mask_truncated else mask
+    check_rewards(advantage, shaping, reward, components, weights)
+    grid, mask = Grid(group), np.asarray(mask, bool)
+    trained = trained_mask(shaping, mask, truncated)
     charges_kl = shaping.is_on("kl_coef")
     by_token = advantage.estimator == "discounted_return" and (charges_kl or advantage.gamma != 1)
     inputs: dict[str, Any] = {
@@ -200,9 +226,13 @@ def assign_credit(
     if charges_kl:
         for name, values in (("old_logp", old_logp), ("ref_logp", ref_logp), ("mask", mask)):
             inputs[name] = grid.spread_tokens(name, values, mask.shape)
-    with jax.default_device(_host_device()):
+    with on_host():
         advantages = grid.gather(_advantages(advantage, shaping, inputs))
     return (advantages[:, : mask.shape[1]] if by_token else advantages), trained
+
+
+def trained_mask(shaping: ShapingConfig, mask: np.ndarray, truncated: np.ndarray) -> np.ndarray:
+    return mask & ~np.asarray(truncated, bool)[:, None] if shaping.mask_truncated else mask
 
 
 @jax.jit
@@ -215,6 +245,7 @@ def _shape(
 ) -> jax.Array:
     rewards = objective.combine_rewards(components, weights)
     rewards = objective.clip_rewards(rewards, shaping.reward_min, shaping.reward_max)
+    malformed = counts.pop("malformed", None)
     if any(map(shaping.is_on, _LENGTH_WEIGHTS)):
         rewards += objective.length_penalty(
             rewards,
@@ -228,7 +259,7 @@ def _shape(
         rewards += objective.overlong_penalty(
             counts["output_tokens"], limit, buffer, factor=shaping.overlong_factor
         )
-    return rewards
+    return rewards if malformed is None else rewards - shaping.malformed * malformed
 
 
 @jax.jit
@@ -236,9 +267,7 @@ def _advantages(
     config: AdvantageConfig, shaping: ShapingConfig, inputs: dict[str, jax.Array]
 ) -> jax.Array:
     rewards, lengths = inputs["rewards"], inputs["lengths"]
-    divisor: dict[str, Any] = {
-        name: getattr(config, name) for name in ("normalization", "ddof", "eps", "min_std")
-    }
+    divisor = config.divisor
     options: dict[str, Any] = divisor | {"baseline": config.baseline}
     penalty = jnp.zeros((*rewards.shape, 1), rewards.dtype)
     if shaping.is_on("kl_coef"):
@@ -266,7 +295,7 @@ def _advantages(
             return objective.group_advantages(rewards, **options)
 
 
-def _check_rewards(
+def check_rewards(
     advantage: AdvantageConfig,
     shaping: ShapingConfig,
     reward: np.ndarray,
@@ -291,57 +320,3 @@ def _check_rewards(
 def _refuse_ignored(config: Any, name: str, when: str) -> None:
     if getattr(config, name) != config.__dataclass_fields__[name].default:
         raise ValueError(f"{name}: has no effect {when}")
-
-
-@functools.cache
-def _host_device() -> Any:
-    """Returns a CPU device if JAX has one, so that this work never queues behind an update."""
-    try:
-        return jax.local_devices(backend="cpu")[0]
-    except RuntimeError:
-        return None
-
-
-def _bucket(size: int) -> int:
-    """Rounds up to a power of two, so that varying sizes share a few compilations."""
-    return max(8, 1 << (int(size) - 1).bit_length())
-
-
-class _Grid:
-    """Moves arrays between flat rollouts `[R, ...]` and padded groups `[B, G, ...]`."""
-
-    def __init__(self, group: np.ndarray) -> None:
-        group = np.asarray(group, np.int64)
-        if group.ndim != 1 or np.any(np.diff(group, prepend=0) < 0):
-            raise ValueError("group: expected one sorted, non-negative id per rollout")
-        place = np.arange(group.size) - np.searchsorted(group, group)
-        self._index = group, place
-        self._shape = _bucket(group.max(initial=0) + 1), _bucket(place.max(initial=0) + 1)
-
-    def spread(self, name: str, values: np.ndarray, fill: float = 0.0) -> np.ndarray:
-        values, rollouts = np.asarray(values), len(self._index[0])
-        if values.shape[:1] != (rollouts,):
-            raise ValueError(f"{name}: expected {rollouts} rows, got shape {values.shape}")
-        dense = np.full(self._shape + values.shape[1:], fill, np.float32)
-        dense[self._index] = values
-        return dense
-
-    def spread_components(
-        self, components: np.ndarray, weights: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray]:
-        weights = np.asarray(weights, np.float32)
-        return (
-            self.spread("components", components, np.nan),
-            weights if weights.ndim == 1 else self.spread("weights", weights),
-        )
-
-    def spread_tokens(
-        self, name: str, values: np.ndarray | None, shape: tuple[int, ...]
-    ) -> np.ndarray:
-        if values is None or values.shape != shape:
-            got = None if values is None else values.shape
-            raise ValueError(f"{name}: expected the mask's shape {shape}, got {got}")
-        return self.spread(name, np.pad(values, ((0, 0), (0, _bucket(shape[1]) - shape[1]))))
-
-    def gather(self, dense: jax.Array) -> np.ndarray:
-        return np.asarray(dense, np.float32)[self._index]

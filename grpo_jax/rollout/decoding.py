@@ -23,19 +23,24 @@ from grpo_jax.rollout.scoring import run_trees, take_rows
 
 
 class Rows(NamedTuple):
-    """Per-row state; every field starts with axes [B, G]."""
+    """Per-row state; every field starts with axes [B, G].
 
-    hidden: jax.Array  # [width] from which the next token is predicted
-    uniforms: jax.Array  # [T, 2]
-    length: jax.Array
-    done: jax.Array
-    tokens: jax.Array  # [T]
-    logp: jax.Array  # [T]
-    entropy: jax.Array  # summed over tokens
+    Rows advance in step, unless they have a `limit`: then each is as far as its own `length`.
+    """
+
+    hidden: Any  # [width] from which the next token is predicted
+    uniforms: Any  # [T, 2]
+    length: Any
+    done: Any
+    tokens: Any  # [T]
+    logp: Any  # [T]
+    entropy: Any  # summed over tokens
+    given: Any = None  # so many of `tokens` are fed as they are, and not sampled
+    limit: Any = None  # the length at which the row is done
 
 
 class Wave(NamedTuple):
-    step: jax.Array
+    step: Any
     prompt_length: jax.Array  # [B]
     prompt_cache: KeysValues  # [Y, B, K, P, d]
     cache: KeysValues  # [Y, B, G, K, T, d], with T padded to whole chunks
@@ -143,14 +148,15 @@ def decode(
         return (wave.step < until) & (needed > jnp.where(narrower > 0, len(alive), 0))
 
     def advance(wave: Wave) -> Wave:
-        rows, token = _sample(model, weights, wave.rows, wave.step, rule)
+        at = wave.step if wave.rows.limit is None else wave.rows.length
+        rows, token = _sample(model, weights, wave.rows, at, rule)
 
         def feed() -> tuple[jax.Array, KeysValues]:
-            positions = jnp.broadcast_to(wave.prompt_length[:, None] + wave.step, token.shape)
+            positions = jnp.broadcast_to(wave.prompt_length[:, None] + at, token.shape)
 
             def attend(q: jax.Array, k: jax.Array, v: jax.Array, layer: jax.Array) -> jax.Array:
                 q, k, v = (sharding.pinned(x, by_cache) for x in (q, k, v))
-                return sharding.pinned(_attend(wave, model.dtype, q, k, v, layer), by_cache)
+                return sharding.pinned(_attend(wave, at, model.dtype, q, k, v, layer), by_cache)
 
             return forward(model, weights, token, positions, attend)
 
@@ -160,8 +166,7 @@ def decode(
 
         hidden, new = jax.lax.cond((wave.step + 1 < span) & ~rows.done.all(), feed, skip)
         keys, values = (
-            jax.lax.dynamic_update_index_in_dim(old, entry, wave.step, 4)
-            for old, entry in zip(wave.cache, new, strict=True)
+            _written(old, entry, at) for old, entry in zip(wave.cache, new, strict=True)
         )
         rows = rows._replace(hidden=hidden)
         return _placed(wave._replace(step=wave.step + 1, cache=(keys, values), rows=rows), mesh)
@@ -194,32 +199,48 @@ def narrow(mesh: Mesh, wave: Wave, block: Any, row: Any) -> Wave:
     return _placed(wave, mesh)
 
 
+def _written(cache: jax.Array, entry: jax.Array, at: jax.Array) -> jax.Array:
+    """A row that is done writes too, in a place that it writes again before it reads it."""
+    if at.ndim == 0:
+        return jax.lax.dynamic_update_index_in_dim(cache, entry, at, 4)
+    # With an index for every leading axis, XLA scatters in place and transposes nothing.
+    leading = jnp.indices(entry.shape[:4], sparse=True)
+    return cache.at[*leading, at[..., None]].set(entry, mode="drop", unique_indices=True)
+
+
 def _sample(
-    model: Transformer, weights: Weights, rows: Rows, step: jax.Array, rule: Rule
+    model: Transformer, weights: Weights, rows: Rows, at: jax.Array, rule: Rule
 ) -> tuple[Rows, jax.Array]:
     hidden = rows.hidden.reshape(-1, rows.hidden.shape[-1]) / rule.temperature
     logits = product("nd,vd->nv", hidden, output_matrix(weights), model.dtype)
     if model.inner is not None:
         logits = sharding.pinned(logits, sharding.by_feature(model.inner.mesh, 2))
-    uniforms = rows.uniforms[:, :, step].reshape(-1, 2)
+    here = (*jnp.indices(at.shape, sparse=True), at) if at.ndim else (slice(None), slice(None), at)
+    uniforms = rows.uniforms[here].reshape(-1, 2)
     token, logp, entropy = (
         jnp.where(rows.done, 0, x.reshape(rows.done.shape))
         for x in choose(logits, uniforms, rule.top_p, greedy=rule.greedy)
     )
+    ends = jnp.any(token[..., None] == rule.stop_ids, axis=-1)
+    if rows.limit is not None:
+        known = at < rows.given
+        token = jnp.where(known, rows.tokens[here], token)
+        logp, entropy = jnp.where(known, rows.logp[here], logp), jnp.where(known, 0, entropy)
+        ends = (ends & ~known) | (at + 1 >= rows.limit)
     rows = rows._replace(
         length=rows.length + ~rows.done,
-        done=rows.done | jnp.any(token[..., None] == rule.stop_ids, axis=-1),
-        tokens=rows.tokens.at[:, :, step].set(token),
-        logp=rows.logp.at[:, :, step].set(logp),
+        done=rows.done | ends,
+        tokens=rows.tokens.at[here].set(token),
+        logp=rows.logp.at[here].set(logp),
         entropy=rows.entropy + entropy,
     )
     return rows, token
 
 
 def _attend(
-    wave: Wave, dtype: str, q: jax.Array, k: jax.Array, v: jax.Array, layer: jax.Array
+    wave: Wave, at: Any, dtype: str, q: jax.Array, k: jax.Array, v: jax.Array, layer: jax.Array
 ) -> jax.Array:
-    """Attends from each row's new token to its prompt, its earlier tokens and itself."""
+    """Attends from each row's new token to its prompt, its `at` earlier tokens and itself."""
     blocks, group, kv_heads, d = k.shape
     shape, q = q.shape, q.reshape(blocks, group, kv_heads, -1, d)
 
@@ -239,10 +260,11 @@ def _attend(
     def add_chunk(i: jax.Array | int, total: Softmax) -> Softmax:
         corner, extent = (layer, 0, 0, 0, i * size, 0), (1, blocks, group, kv_heads, size, d)
         keys, values = (jax.lax.dynamic_slice(x, corner, extent)[0] for x in wave.cache)
-        return total.join(over(q, keys, values, i * size + jnp.arange(size) < wave.step))
+        visible = i * size + jnp.arange(size) < at[..., None, None, None]
+        return total.join(over(q, keys, values, visible))
 
     if size == wave.cache[0].shape[4]:
         total = add_chunk(0, total)
     else:
-        total = jax.lax.fori_loop(0, -(-wave.step // size), add_chunk, total)
+        total = jax.lax.fori_loop(0, -(-at.max() // size), add_chunk, total)
     return (total.mixed / total.mass).reshape(shape)

@@ -30,7 +30,7 @@ def batch_statistics(batch: Batch, success: float, *, mixed: bool = False) -> di
     score = batch.score
     right, graded = score >= success, ~np.isnan(score)
     by_slice = _outcomes(batch, groups, right, graded)
-    ratios = by_slice | _rewards(batch, groups)
+    ratios = by_slice | _rewards(batch, groups) | _of_methods(batch, groups)
     table = np.array(list(ratios.values()), np.float64)  # [figure, sum or count, B]
     line: dict[str, Any] = dict(zip(ratios, _divide(table.sum(axis=-1)), strict=True))
 
@@ -41,8 +41,15 @@ def batch_statistics(batch: Batch, success: float, *, mixed: bool = False) -> di
     line |= _advantage_mass(batch, groups, *ratios["pass_rate"])
     if batch.rescored is not None:
         line["judge_variance_share"] = _judge_variance_share(batch, batch.rescored, groups)
+    if batch.values is not None:
+        line["value_explained"] = _explained_variance(batch, batch.values)
     line["slices"] = _slices(batch.slice_names(mixed=mixed), list(by_slice), table[: len(by_slice)])
     return line
+
+
+def pass_rate_bins(solved: np.ndarray, tried: np.ndarray) -> np.ndarray:
+    """Indices into PASS_RATE_BINS."""
+    return np.ceil((len(PASS_RATE_BINS) - 2) * solved / tried).astype(int) + (solved == tried)
 
 
 class _Groups:
@@ -68,7 +75,8 @@ class _Groups:
 def _outcomes(batch: Batch, groups: _Groups, right: np.ndarray, graded: np.ndarray) -> _Ratios:
     """The figures that are also given by slice."""
     size, each = groups.size, np.ones_like(groups.size)
-    solved, tried, tokens = groups.sum(right), groups.sum(graded), groups.sum(batch.length)
+    length = batch.output_tokens
+    solved, tried, tokens = groups.sum(right), groups.sum(graded), groups.sum(length)
     truncated, answered = batch.finish == "length", np.not_equal(batch.answer, np.array(None))
     return {
         "reward": groups.mean(batch.reward, ~np.isnan(batch.reward)),
@@ -77,9 +85,9 @@ def _outcomes(batch: Batch, groups: _Groups, right: np.ndarray, graded: np.ndarr
         "all_solved_share": ((solved == tried) & (tried > 0), each),
         "pass_rate": (solved, tried),
         "completion_length": (tokens, size),
-        "length_right": groups.mean(batch.length, right),
-        "length_wrong": groups.mean(batch.length, graded & ~right),
-        "entropy": (groups.sum(batch.entropy * batch.length), tokens),
+        "length_right": groups.mean(length, right),
+        "length_wrong": groups.mean(length, graded & ~right),
+        "entropy": (groups.sum(batch.entropy * length), tokens),
         "truncated_share": (groups.sum(truncated), size),
         "invalid_share": (groups.sum(~truncated & ~answered), size),
         "duplicate_share": (size - groups.distinct(batch.text), size),
@@ -96,6 +104,29 @@ def _rewards(batch: Batch, groups: _Groups) -> _Ratios:
         ratios[f"reward/{name}"] = groups.mean(batch.rewards[:, k], given[:, k])
         ratios[f"shaped/{name}"] = groups.mean(weighted[:, k], scored)
     return ratios | {"shaping": groups.mean(batch.reward - weighted.sum(axis=1), scored)}
+
+
+def _of_methods(batch: Batch, groups: _Groups) -> _Ratios:
+    ratios: _Ratios = {}
+    if batch.turns is not None and batch.malformed is not None:
+        ratios["turns"] = groups.sum(batch.turns), groups.size
+        ratios["malformed_share"] = groups.sum(batch.malformed), groups.sum(batch.turns)
+        ratios["error_share"] = groups.sum(batch.finish == "error"), groups.size
+        ratios["observed_tokens"] = groups.sum(batch.length - batch.output_tokens), groups.size
+    if batch.step_rewards is not None:
+        scored = batch.sampled & ~np.isnan(batch.step_rewards)
+        total = np.where(scored, batch.step_rewards, 0).sum(axis=1)
+        ratios["step_reward"] = groups.sum(total), groups.sum(scored.sum(axis=1))
+    return ratios
+
+
+def _explained_variance(batch: Batch, values: np.ndarray) -> float | None:
+    """How much of the returns' variance the critic foresaw."""
+    known = batch.mask & (batch.accepted[batch.group] & ~np.isnan(batch.reward))[:, None]
+    if batch.returns is None or not known.any():
+        return None
+    returns = batch.returns[known].astype(np.float64)
+    return float(1 - np.var(returns - values[known]) / np.var(returns)) if np.ptp(returns) else None
 
 
 def _prompt_rewards(total: np.ndarray, count: np.ndarray) -> dict[str, float | None]:
@@ -115,8 +146,7 @@ def _advantage_mass(
         size = (size * batch.mask).sum(axis=1) / np.maximum(batch.mask.sum(axis=1), 1)
     mass = groups.sum(size * batch.mask.any(axis=1)) / groups.size
     known, count = tried > 0, len(PASS_RATE_BINS)
-    solved, tried = solved[known], tried[known]
-    bins = np.ceil((count - 2) * solved / tried).astype(int) + (solved == tried)
+    bins = pass_rate_bins(solved[known], tried[known])
     return {
         "advantage_mass": np.bincount(bins, mass[known], count).tolist(),
         "pass_rate_groups": np.bincount(bins, minlength=count).tolist(),

@@ -1,8 +1,9 @@
 """Turns examples into the text and tokens that the model sees."""
 
+import contextlib
 import dataclasses
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jinja2
@@ -12,9 +13,14 @@ from grpo_jax.errors import UsageError
 from grpo_jax.models.tokenizer import Tokenizer
 from grpo_jax.settings import check, setting
 from grpo_jax.tasks import Example, Task
+from grpo_jax.tasks.environment import Stage
+from grpo_jax.tasks.example import as_messages
+from grpo_jax.tasks.tools import describe_tools
 
 # Tokens by which a prompt may exceed its bytes plus the fixed text: BOS, and merges at the joins.
 _SLACK = 8
+CUT_MARK = " [cut]"
+_PLACE = "placeholder7e3a"  # stands for a message, to find what a template writes around it
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,12 +59,15 @@ class Renderer:
     """Attributes:
     room: The positions that the model has left for a prompt, beside the longest completion.
     vocab_size: The rows of the model's embedding.
+    stages: By task, for those with episodes.
     """
 
     tokenizer: Tokenizer
     config: PromptConfig
     room: int
     vocab_size: int
+    stages: Mapping[str, Stage] = dataclasses.field(default_factory=dict)
+    _joins: dict[tuple[str, int], list[list[int]]] = dataclasses.field(default_factory=dict)
 
     def render(self, examples: Sequence[Example]) -> list[Prompt]:
         """Renders and tokenises, refusing a prompt that is empty or too long."""
@@ -90,16 +99,67 @@ class Renderer:
         self.render(task.train[:1])
         fixed = 0
         if task.vocabulary is None:
-            fixed = len(self._prompt(Example("", "")).tokens) + _SLACK
+            empty = [Example("", "", task=name) for name in ("", *self.stages)]
+            fixed = max(len(self._prompt(example).tokens) for example in empty) + _SLACK
+            for example in empty[1:]:
+                self.between_turns(example, [[]], stopped=True)
         for example in task.longer_than(max(0, min(self.config.max_tokens, self.room) - fixed)):
             self.render([example])
+
+    def observation(self, text: str, most: int, longest_token: int) -> tuple[str, list[int]]:
+        """An environment's text as it is shown, and its tokens, none of which is special."""
+        (ids,) = self.tokenizer.encode([text], add_special=False, plain=True)
+        if len(ids) <= most and len(text) <= most * longest_token:
+            return text, ids
+        ids = ids[:most]
+        (text,) = self.tokenizer.decode([ids])
+        with contextlib.suppress(UsageError):  # a toy vocabulary lacks the word
+            ids += self.tokenizer.encode([CUT_MARK], add_special=False)[0]
+        return text + CUT_MARK, ids
+
+    def between_turns(
+        self, example: Example, observations: Sequence[list[int]], *, stopped: bool
+    ) -> list[int]:
+        """The tokens from the end of one turn to the start of the next.
+
+        `stopped` says that the model wrote the turn's stop token itself.
+        """
+        if self._is_raw(example):
+            return [token for ids in observations for token in ids]
+        key = self.stages[example.task].role, len(observations)
+        if key not in self._joins:
+            self._joins[key] = self._template_joins(*key)
+        tokens, *joins = self._joins[key]
+        repeated = stopped and tokens and tokens[0] in self.tokenizer.stop_ids
+        tokens = tokens[1:] if repeated else tokens.copy()
+        for ids, join in zip(observations, joins, strict=True):
+            tokens += ids + join
+        return tokens
+
+    def _template_joins(self, role: str, count: int) -> list[list[int]]:
+        """What the template writes after a turn and after each of `count` observations."""
+        opening = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _PLACE}]
+        for speaker in (role, "user"):  # some templates have no role for tools
+            messages = opening + [{"role": speaker, "content": _PLACE}] * count
+            with contextlib.suppress(jinja2.TemplateError, TypeError, ValueError):
+                text = self.tokenizer.chat(messages, self.config.arguments())
+                if len(joins := text.split(_PLACE)[1:]) == count + 1:
+                    return self.tokenizer.encode(joins, add_special=False)
+        raise UsageError("the chat template of model.name cannot render several turns")
+
+    def _is_raw(self, example: Example) -> bool:
+        chat = self.config.chat and self.tokenizer.chat_template
+        return isinstance(example.prompt, str) and not chat
+
+    def _tools(self, example: Example) -> list[dict[str, Any]]:
+        return list(self.stages[example.task].tools) if example.task in self.stages else []
 
     def _prompt(self, example: Example) -> Prompt:
         config, prompt = self.config, example.prompt
         suffix = f" {config.instruction}" if config.instruction else ""
-        raw = isinstance(prompt, str) and not (config.chat and self.tokenizer.chat_template)
-        if raw:
-            text = (f"{config.system}\n\n" if config.system else "") + f"{prompt}{suffix}"
+        if raw := self._is_raw(example):
+            heads = config.system, describe_tools(self._tools(example))
+            text = "".join(f"{head}\n\n" for head in heads if head) + f"{prompt}{suffix}"
         else:
             text = self._chat(example, suffix)
         text += config.prefill
@@ -113,9 +173,7 @@ class Renderer:
                 f"{example.where}: the prompt is a list of messages, but the tokenizer of "
                 "model.name has no chat template"
             )
-        prompt = example.prompt
-        given = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        messages = [dict(message) for message in given]
+        messages = as_messages(example.prompt)
         for message in reversed(messages):
             if message["role"] == "user":
                 message["content"] += suffix
@@ -123,6 +181,18 @@ class Renderer:
         if self.config.system and messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": self.config.system})
         try:
-            return self.tokenizer.chat(messages, self.config.arguments())
+            return self._with_tools(messages, self._tools(example))
         except (jinja2.TemplateError, TypeError, ValueError) as error:
             raise UsageError(f"{example.where}: the chat template failed: {error}") from None
+
+    def _with_tools(self, messages: list[dict[str, Any]], tools: list[dict[str, Any]]) -> str:
+        """Where a template ignores tools, the system message describes them."""
+        arguments = self.config.arguments()
+        text = self.tokenizer.chat(messages, arguments)
+        if not tools:
+            return text
+        if (native := self.tokenizer.chat(messages, arguments | {"tools": tools})) != text:
+            return native
+        system = messages.pop(0)["content"] if messages[0]["role"] == "system" else ""
+        content = f"{system}\n\n{describe_tools(tools)}".lstrip()
+        return self.tokenizer.chat([{"role": "system", "content": content}, *messages], arguments)

@@ -1,6 +1,7 @@
-"""The model's log-probabilities of packed completions."""
+"""The model's log-probabilities and values of packed completions."""
 
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -73,8 +74,28 @@ def batch_logp(
     temperature: float,
 ) -> np.ndarray:
     """Log-probabilities[R, T] of the tokens that were packed under `mask`, and zero elsewhere."""
-    logp = np.zeros(mask.shape, np.float32)
+    return _by_rollout(lambda p: slot_logp(model, weights, p, temperature), microbatches, mask)
+
+
+@functools.partial(jax.jit, static_argnames="model")
+def slot_values(model: Transformer, weights: Weights, packed: Packed) -> jax.Array:
+    """The scalar head's output[D, S, T] on the text before each completion token."""
+    hidden, _ = run_trees(model, weights, jnp.asarray(packed.nodes), packed.depth)
+    values = jnp.sum(hidden * weights["head"]["scale"], axis=-1) + weights["head"]["bias"]
+    return take_rows(take_rows(values, packed.edges[:, 0]), packed.edge_of)
+
+
+def batch_values(
+    model: Transformer, weights: Weights, microbatches: list[Microbatch], mask: np.ndarray
+) -> np.ndarray:
+    """As `batch_logp`, for the scalar head."""
+    return _by_rollout(functools.partial(slot_values, model, weights), microbatches, mask)
+
+
+def _by_rollout(
+    program: Callable[[Packed], jax.Array], microbatches: list[Microbatch], mask: np.ndarray
+) -> np.ndarray:
+    values = np.zeros(mask.shape, np.float32)
     for micro in microbatches:
-        slots = hosts.fetch(slot_logp(model, weights, micro.packed, temperature))
-        micro.scatter(np.asarray(slots), logp)
-    return np.where(mask, logp, 0)
+        micro.scatter(np.asarray(hosts.fetch(program(micro.packed))), values)
+    return np.where(mask, values, 0)

@@ -17,7 +17,8 @@ from grpo_jax.errors import UsageError
 from grpo_jax.records.audit import read_batches, recorded_steps
 from grpo_jax.records.batch import Batch
 from grpo_jax.records.run import LOGS, Line, RunDirectory
-from grpo_jax.rollout import collect
+from grpo_jax.rollout import judging
+from grpo_jax.rollout.curriculum import Curriculum
 from grpo_jax.rollout.diagnostics import batch_statistics
 from grpo_jax.training.checkpoints import saved_steps
 from grpo_jax.training.config import RunConfig
@@ -53,6 +54,8 @@ def verify(run: RunDirectory, step: int | None = None) -> Verification:
     summary = _read_summary(run, problems)
     result.finished = summary.get("status") == "finished"
     due = config.steps if result.finished else max(saved_steps(run.checkpoints), default=0)
+    if result.finished and config.is_over(0, summary.get("rollouts", 0)):
+        due = summary.get("step", due)
     logs = {log: _by_step(run, log, problems) for log in LOGS}
     metrics, recorded = logs["metrics"], recorded_steps(run.audit)
     last = max(due, min(max(metrics, default=0), max(recorded, default=0)))
@@ -62,7 +65,8 @@ def verify(run: RunDirectory, step: int | None = None) -> Verification:
 
     components = tuple(document.get("code", {}).get("rewards", ()))
     spent: collections.Counter[str] = collections.Counter()
-    replayed = set()
+    replayed: set[int] = set()
+    curriculum = Curriculum(config.curriculum, {})
     for number, batch in read_batches(run.audit, steps=wanted, problems=problems):
         line = metrics.get(number)
         costs = _costs(config, batch, line or {})
@@ -70,6 +74,9 @@ def verify(run: RunDirectory, step: int | None = None) -> Verification:
         if line is not None:
             before = metrics.get(number - 1) if number > 1 else {f"total_{n}": 0 for n in _TOTALS}
             found += _check_line(config, batch, line, before, costs)
+            if len(replayed) == number - 1:  # it needs every step before
+                counts = curriculum.observe(batch, config.eval.success)
+                found += _mismatches("metrics.jsonl", line, counts)
         problems += [f"step {number}: {problem}" for problem in found]
         spent.update(costs)
         replayed.add(number)
@@ -79,7 +86,7 @@ def verify(run: RunDirectory, step: int | None = None) -> Verification:
     for path, held in ((run.audit, replayed), (run.log_path("metrics"), metrics)):
         problems += [f"{path} lacks {gap}" for gap in _spans(s for s in wanted if s not in held)]
     if step is None:
-        problems += _check_evaluations(config, logs, result.finished)
+        problems += _check_evaluations(logs, last, result.finished)
     if step is None and result.finished:
         beyond = sorted(s for s in {*recorded, *metrics} if s > last)
         problems += [f"{span}: recorded after the run's last step" for span in _spans(beyond)]
@@ -133,26 +140,36 @@ def _check_shape(config: RunConfig, components: tuple[str, ...], batch: Batch) -
     draws = len({number for _, number in sizes}) if rollout.flat_groups == "resample" else 1
     if len(batch.outcome) != draws * rollout.prompts_per_step:
         yield f"it has {len(batch.outcome)} groups, not {draws * rollout.prompts_per_step}"
-    if config.shaping.kl_coef and batch.ref_logp is None:
-        yield "it lacks ref_logp, which shaping.kl_coef needs"
+    for field, key, needed in (
+        ("ref_logp", "shaping.kl_coef", config.shaping.kl_coef),
+        ("observed", "an episode", config.task.multi_turn),
+        ("level", "tree.depth", config.tree.depth),
+        ("step_rewards", "process.rewards", config.process.rewards),
+        ("values", "the critic", config.uses_critic),
+    ):
+        if needed and getattr(batch, field) is None:
+            yield f"it lacks {field}, which {key} needs"
     if rollout.score_twice and batch.rescored is None:
         yield "it lacks the second scoring of rollout.score_twice"
 
 
 def _check_credit(config: RunConfig, batch: Batch) -> Iterator[str]:
-    yield from _differences(batch, collect.shaped(batch, config.shaping), "reward")
-    outcome = collect.judged(batch, config.rollout).outcome
+    yield from _differences(batch, judging.shaped(batch, config.shaping), "reward")
+    outcome = judging.judged(batch, config.rollout).outcome
     for group in np.flatnonzero(outcome != batch.outcome)[:1]:
         yield f"group {group} is stored as {batch.outcome[group]}, but replays as {outcome[group]}"
-    real = np.arange(batch.tokens.shape[1]) < batch.length[:, None]
-    blank = batch.replace(advantage=np.zeros_like(batch.reward), mask=real)
+    blank = batch.replace(advantage=np.zeros_like(batch.reward), mask=batch.sampled)
     try:
-        credited = collect.credited(blank, config.advantage, config.shaping)
+        credited = judging.credited(
+            blank, config.advantage, config.shaping, config.process, config.tree
+        )
     except UsageError as error:
         yield f"its advantages cannot be replayed: {error}"
         return
     yield from _differences(batch, credited, "advantage")
     yield from _differences(batch, credited, "mask")
+    if batch.returns is not None:
+        yield from _differences(batch, credited, "returns")
 
 
 def _differences(batch: Batch, replay: Batch, name: str) -> Iterator[str]:
@@ -188,11 +205,11 @@ def _check_line(
 
 
 def _check_evaluations(
-    config: RunConfig, logs: dict[Any, dict[int, Line]], finished: bool
+    logs: dict[Any, dict[int, Line]], last: int, finished: bool
 ) -> Iterator[str]:
     """Held-out rollouts are not recorded, so only the lines' presence and budgets are checked."""
     for log in filter(logs.get, ("eval", "validation")):  # a lost log shows in the summary's budget
-        for step in sorted({0, config.steps} - logs[log].keys()) if finished else ():
+        for step in sorted({0, last} - logs[log].keys()) if finished else ():
             yield f"{log}.jsonl lacks step {step}"
         for step in sorted(logs[log].keys() & logs["metrics"].keys()):
             totals = {f"total_{n}": logs["metrics"][step].get(f"total_{n}") for n in _TOTALS}

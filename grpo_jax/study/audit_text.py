@@ -106,8 +106,12 @@ def _rollout(batch: Batch, row: int) -> dict[str, Any]:
         record["extra"] = json.loads(batch.extra[row])
     if batch.rescored is not None:
         record["rescored"] = _by_component(batch, batch.rescored[row])
-    if batch.ref_logp is not None:
-        record["ref_logp"] = batch.ref_logp[real].tolist()
+    for name in ("ref_logp", "observed", "level", "step_rewards", "values", "returns"):
+        if (values := getattr(batch, name)) is not None:
+            record[name] = (values[real] + 0).tolist()
+    for name in ("turns", "malformed"):
+        if (values := getattr(batch, name)) is not None:
+            record[name] = int(values[row])
     return record
 
 

@@ -12,7 +12,7 @@ from grpo_jax.study.runs import Run, mapping
 
 # These decide how the work is done or watched, and not what is learned.
 _HARMLESS = ("seed", "mesh.", "checkpoint.", "logging.", "update.remat", "update.microbatch_tokens",
-             "rollout.wave_size")  # fmt: skip
+             "rollout.wave_size", "episode.concurrency")  # fmt: skip
 # What a run records beside its config, and the settings whose change would explain a difference.
 _PROVENANCE = {
     "data": ("task.", "eval.every"),

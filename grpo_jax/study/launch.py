@@ -36,8 +36,10 @@ class Job:
             summary = directory.run(self.entry).read_summary()
         except UsageError:
             return "damaged"
-        if summary.get("status") == "finished" and summary["step"] != self.config.steps:
-            return "unfinished"
+        if summary.get("status") == "finished":
+            step, config = summary["step"], self.config
+            if step > config.steps or not config.is_over(step, summary["rollouts"]):
+                return "unfinished"
         return summary.get("status", "new")
 
     def ticket(self, directory: SweepDirectory) -> Path:

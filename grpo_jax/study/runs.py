@@ -89,6 +89,8 @@ class Run:
                 spent[name] = float(np.sum(self.training.get(name, math.nan)))
             sizes = _columns(self.evaluations + self.validations)
             spent["eval_rollouts"] = float(np.sum(sizes.get("count", 0) * sizes.get("samples", 0)))
+        sizes_held = map(number, mapping(self.summary.get("bytes_per_device")).values())
+        spent["state_MB"] = sum(sizes_held) / 1e6 or math.nan
         return {"steps": self.step, **spent, "seconds": _last(self.training.get("seconds"))}
 
 

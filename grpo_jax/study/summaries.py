@@ -122,14 +122,19 @@ def _training_slices(comparison: Comparison) -> Table:
 
 
 def _budgets(comparison: Comparison) -> Table:
-    names, rows = ("steps", *BUDGETS, "seconds"), []
+    names, rows = ("steps", *BUDGETS, "seconds", "state_MB"), []
     for variant in comparison.variants:
         if runs := variant.counted or [run for run in variant.runs if run.step]:
             budgets = [run.budget() for run in runs]
             means = [float(np.mean([budget[name] for budget in budgets])) for name in names]
             rows.append([variant.label, *means])
     columns = ["variant", *(name.replace("_", " ") for name in names)]
-    return Table("budgets", columns, rows, "Per run. Tokens are those sampled for training.")
+    return Table(
+        "budgets",
+        columns,
+        rows,
+        "Per run. Tokens are those of training. State is what a device holds between steps.",
+    )
 
 
 def _differences(comparison: Comparison) -> Table:

@@ -66,7 +66,8 @@ def design(
 
 
 def _reused(c: RunConfig) -> bool:
-    return c.update.minibatches * c.update.epochs > 1
+    stale = c.rollout.staleness > 0 and c.update.old_policy == "sampler"
+    return stale or c.update.minibatches * c.update.epochs > 1
 
 
 def _surrogate(*names: str) -> tuple[Callable[[RunConfig], bool], str]:
@@ -118,6 +119,27 @@ _NEEDS: list[tuple[str, Callable[[RunConfig], object], str]] = [
         "unless rollout.flat_groups is resample or extend",
     ),
     ("rollout.flat_on", lambda c: c.rollout.flat_groups != "keep", "while flat groups are kept"),
+    ("update.old_policy", lambda c: c.rollout.staleness, "while rollout.staleness is 0"),
+    ("reference.refresh_every", lambda c: c.uses_reference, "without a KL term"),
+    ("critic.learning_rate critic.value_clip", lambda c: c.uses_critic, "without a critic"),
+    (
+        "critic.value_clip",
+        lambda c: c.update.minibatches * c.update.epochs > 1,
+        "with one update per batch",
+    ),
+    ("curriculum.revisit", lambda c: c.curriculum.active, "without a curriculum"),
+    ("tree.branches tree.fork_every", lambda c: c.tree.depth, "while tree.depth is 0"),
+    ("process.weight", lambda c: c.process.rewards, "without process.rewards"),
+    (
+        "rollout.step_delimiter rollout.step_tokens",
+        lambda c: c.tree.depth or c.process.rewards,
+        "without tree.depth or process.rewards",
+    ),
+    (
+        "episode.max_turns episode.turn_tokens episode.observation_tokens shaping.malformed",
+        lambda c: c.task.multi_turn,
+        "without task.environment or task.tools",
+    ),
     ("optimizer.momentum", lambda c: c.optimizer.name == "sgd", "on AdamW"),
     ("optimizer.b1 optimizer.b2 optimizer.eps", lambda c: c.optimizer.name == "adamw", "on SGD"),
     (

@@ -38,10 +38,13 @@ class TaskConfig:
     demonstration_column: str = setting("", "The column of target texts for the warm start.")
 
     rewards: str = setting(
-        "", "Comma-separated built-in names or file.py:function; empty for the task's own."
+        "", "Comma-separated names, file.py:function or model:NAME; empty for the task's own."
     )
     reward_weights: str = setting("", "Comma-separated weights of the rewards; empty for ones.")
     eval_rewards: str = setting("", "The rewards of evaluation; empty for those of training.")
+
+    environment: str = setting("", "Plays multi-turn episodes: maze, or file.py:Class.")
+    tools: str = setting("", "Comma-separated tools to call: calculator, or file.py:function.")
 
     eval_share: float = setting(0.1, "The share of prompts held out without evaluation data.")
     eval_size: int | None = setting(
@@ -56,6 +59,7 @@ class TaskConfig:
     )
 
     maze_size: int = setting(4, "Cells along each side of a maze.")
+    maze_hidden: bool = setting(False, "Show only a maze's first cell, for an environment.")
     operand_min: int = setting(0, "The smallest operand in arithmetic.")
     operand_max: int = setting(20, "The largest operand in arithmetic.")
     operators: str = setting("+,-,*", "Comma-separated operators in arithmetic, from + - *.")
@@ -70,6 +74,8 @@ class TaskConfig:
         self._check_name()
         self._check_ranges()
         split_weights(self.reward_weights)
+        if self.environment and self.tools:
+            raise UsageError("task.environment and task.tools cannot both be set.")
         try:
             "".encode(self.encoding or "utf-8")
         except LookupError:
@@ -89,6 +95,10 @@ class TaskConfig:
         """Whether some prompts are set aside for validation."""
         asked = bool(self.validation_file or self.validation_share or self.validation_size)
         return asked and self.validation_size != 0
+
+    @property
+    def multi_turn(self) -> bool:
+        return any(part.environment or part.tools for part, _ in self.parts())
 
     def parts(self) -> list[tuple["TaskConfig", float]]:
         """Returns each task's settings, under a label of its own, with its weight in the mix."""

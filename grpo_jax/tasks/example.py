@@ -56,6 +56,12 @@ def prompt_id(prompt: Prompt) -> str:
     return digest(json.dumps(prompt, sort_keys=True, default=str))
 
 
+def as_messages(prompt: Prompt) -> list[dict[str, Any]]:
+    """Returns a prompt as new chat messages."""
+    given = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    return list(map(dict, given))
+
+
 def prompt_bytes(prompt: Prompt) -> int:
     """Returns the size of a prompt's UTF-8 text, plus the allowance for each message."""
     if isinstance(prompt, str):

@@ -1,7 +1,7 @@
 """Builds a `Task` from its settings."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from grpo_jax.tasks.readers.table import Row
 from grpo_jax.tasks.rewards import NEED_ANSWERS, BuiltInReward, RewardSpec, resolve
 from grpo_jax.tasks.scoring import Reward, Scorer
 from grpo_jax.tasks.source import Source, Split
+from grpo_jax.tasks.stages import load_stage
 from grpo_jax.tasks.task import Task
 
 
@@ -22,6 +23,7 @@ def load_task(
     examples: Sequence[Row] | None = None,
     eval_examples: Sequence[Row] | None = None,
     rewards: Sequence[RewardSpec] | None = None,
+    open_model: Callable[[str], Reward] | None = None,
 ) -> Task:
     """Reads or generates a task's data and loads its rewards. Nothing depends on the run's seed.
 
@@ -31,6 +33,7 @@ def load_task(
       examples: Rows to train on, in place of `config.name` and `config.train_file`.
       eval_examples: Rows to evaluate on, in place of `config.eval_file`.
       rewards: Callables or names, in place of `config.rewards`.
+      open_model: Makes the component for a reward `model:NAME`.
 
     Raises:
       UsageError: For a fault in the settings, the data or the reward functions.
@@ -39,14 +42,18 @@ def load_task(
         raise UsageError("Examples given from Python cannot be combined with task.mix.")
     if isinstance(rewards, str) or callable(rewards):
         rewards = split_list(rewards) if isinstance(rewards, str) else [rewards]
-    sources, weights, training, evaluation, notes = {}, {}, {}, {}, []
+    sources, weights, training, evaluation, stages, notes = {}, {}, {}, {}, {}, []
     for part, weight in config.parts():
         weights[part.label] = weight
         source = sources[part.label] = _source(part, hold_out, examples, eval_examples)
         notes += [*source.notes, *_check_sizes(part, source, hold_out)]
-        training[part.label], evaluation[part.label] = _components(part, source, rewards)
+        training[part.label], evaluation[part.label] = _components(
+            part, source, rewards, open_model
+        )
+        if stage := load_stage(part, source.train[0]):
+            stages[part.label] = stage
     notes += _overlaps(list(sources.values()))
-    return Task(sources, weights, Scorer(training), Scorer(evaluation), notes)
+    return Task(sources, weights, Scorer(training), Scorer(evaluation), stages, notes)
 
 
 def _source(
@@ -102,11 +109,17 @@ def _check_sizes(config: TaskConfig, source: Source, hold_out: bool) -> list[str
 
 
 def _components(
-    config: TaskConfig, source: Source, given: Sequence[RewardSpec] | None
+    config: TaskConfig,
+    source: Source,
+    given: Sequence[RewardSpec] | None,
+    open_model: Callable[[str], Reward] | None,
 ) -> tuple[list[tuple[Reward, float]], list[tuple[Reward, float]]]:
     """Returns the weighted rewards of training and of evaluation, checked against the data."""
-    specs = given or split_list(config.rewards) or [source.default_reward]
-    rewards = [resolve(spec, source.checks, "task.rewards") for spec in specs]
+    default = "environment" if config.environment else source.default_reward
+    specs = given or split_list(config.rewards) or [default]
+    if not config.environment and "environment" in (*specs, *split_list(config.eval_rewards)):
+        raise UsageError("The reward `environment` needs task.environment.")
+    rewards = [resolve(spec, source.checks, "task.rewards", open_model) for spec in specs]
     weights = split_weights(config.reward_weights) or [1.0] * len(rewards)
     if len(weights) != len(rewards):
         raise UsageError(
@@ -115,7 +128,7 @@ def _components(
         )
     training = list(zip(rewards, weights, strict=True))
     evaluation = [
-        (resolve(spec, source.checks, "task.eval_rewards"), 1.0)
+        (resolve(spec, source.checks, "task.eval_rewards", open_model), 1.0)
         for spec in split_list(config.eval_rewards)
     ] or training
     _check_rewards(training, source, "train")

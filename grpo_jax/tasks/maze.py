@@ -1,7 +1,8 @@
 """Mazes that a small model can learn from random weights.
 
 A prompt lists the cells row by row, each as the initials of its open sides, and ends with `path:`.
-The completion is a list of moves from the top left cell to the bottom right one.
+The completion is a list of moves from the top left cell to the bottom right one. As an
+environment, the maze answers each move with the cell that it leads to.
 """
 
 import collections
@@ -12,6 +13,7 @@ from collections.abc import Iterable, Sequence
 
 from grpo_jax.errors import UsageError
 from grpo_jax.tasks.config import TaskConfig
+from grpo_jax.tasks.environment import Step
 from grpo_jax.tasks.example import Example, digest
 from grpo_jax.tasks.source import Pools, Source
 
@@ -26,8 +28,9 @@ def load(config: TaskConfig, hold_out: bool) -> Source:
     def make(rng: random.Random, where: str) -> Example:
         prompt, route = generate(config.maze_size, rng)
         path, length = " ".join(route), str(len(route))
-        columns = {"answer": path}
-        return Example(digest(prompt), prompt, path, columns, length, config.label, path, where)
+        columns = {"answer": path, "maze": prompt}
+        shown = f"{prompt.split()[0]} {SEPARATOR}" if config.maze_hidden else prompt
+        return Example(digest(prompt), shown, path, columns, length, config.label, path, where)
 
     pools = Pools.of(config, hold_out)
     train = pools.training(make, "maze")
@@ -69,12 +72,10 @@ def walk(example: Example, completion: str) -> tuple[list[str], bool]:
     Returns:
       The words read, the last of them included, and whether they reached the goal.
     """
-    if not isinstance(example.prompt, str) or (layout := _layout(example.prompt)) is None:
-        raise UsageError(f"{example.where}: the reward `maze` needs a maze as its prompt.")
-    cells, steps = layout
+    cells, steps = _layout_of(example)
     words, cell, goal = completion.split(), 0, len(cells) - 1
     for count, word in enumerate(words, 1):
-        if word not in steps or word[0] not in cells[cell] or not 0 <= cell + steps[word] <= goal:
+        if not _is_open(cells, steps, cell, word):
             return words[:count], False
         cell += steps[word]
         if cell == goal:
@@ -85,6 +86,37 @@ def walk(example: Example, completion: str) -> tuple[list[str], bool]:
 def reward(example: Example, completion: str) -> float:
     """1 for reaching the goal before any wall. What follows the goal is ignored."""
     return float(walk(example, completion)[1])
+
+
+def step_rewards(example: Example, steps: Sequence[str]) -> list[float | None]:
+    """1 for each step that keeps to the shortest path, and 0 for the first that leaves it or stops.
+
+    Steps after that one, or after the goal, get None. So no detour can earn anything.
+    """
+    _layout_of(example)
+    route = (example.answer or "").split()
+    scores: list[float | None] = []
+    for step in steps:
+        moves = step.split()[: len(route)]
+        right = bool(moves) and moves == route[: len(moves)]
+        scores.append(float(right) if route else None)
+        route = route[len(moves) :] if right else []
+    return scores
+
+
+class Walk:
+    """A maze as an environment. A turn is one move, and walking into a wall wastes it."""
+
+    def __init__(self, example: Example) -> None:
+        self._cells, self._steps = _layout_of(example)
+        self._cell = 0
+
+    def step(self, action: str) -> Step:
+        move = action.strip()
+        if _is_open(self._cells, self._steps, self._cell, move):
+            self._cell += self._steps[move]
+        arrived = self._cell == len(self._cells) - 1
+        return Step(self._cells[self._cell], float(arrived), arrived, move not in MOVES)
 
 
 def blind_baseline(
@@ -116,6 +148,17 @@ def _walls(size: int) -> list[list[tuple[int, int, int]]]:
         for row in range(size)
         for column in range(size)
     ]
+
+
+def _is_open(cells: list[str], steps: dict[str, int], cell: int, move: str) -> bool:
+    return move in steps and move[0] in cells[cell] and 0 <= cell + steps[move] < len(cells)
+
+
+def _layout_of(example: Example) -> tuple[list[str], dict[str, int]]:
+    maze = example.columns.get("maze", example.prompt)
+    if not isinstance(maze, str) or (layout := _layout(maze)) is None:
+        raise UsageError(f"{example.where}: `maze` needs a maze as its prompt.")
+    return layout
 
 
 @functools.lru_cache(maxsize=1024)

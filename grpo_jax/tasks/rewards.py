@@ -17,6 +17,7 @@ from grpo_jax.tasks.verifier import check_math_answer
 from grpo_jax.user_code import function_name, load_function, source_fingerprint
 
 RewardSpec = str | Callable[..., Any]
+MODEL_PREFIX = "model:"
 
 _THINK_THEN_REPLY = re.compile(r"\s*<think>.*</think>\s*\S", re.DOTALL)
 
@@ -83,17 +84,38 @@ class BuiltInReward:
         return lambda: Outcome(list(map(self.function, rollouts.examples, rollouts.completions)))
 
 
-def resolve(spec: RewardSpec, own: Mapping[str, Check], setting: str) -> Reward:
-    """Returns the component for a built-in name, one of the task's own, a file or a callable."""
+class EnvironmentReward:
+    """The sum of what an episode's environment gave."""
+
+    name = version = "environment"
+
+    def check(self, example: Example) -> None:
+        pass
+
+    def start(self, rollouts: Rollouts) -> Callable[[], Outcome]:
+        return lambda: Outcome([episode and sum(episode.rewards) for episode in rollouts.episodes])
+
+
+def resolve(
+    spec: RewardSpec,
+    own: Mapping[str, Check],
+    setting: str,
+    open_model: Callable[[str], Reward] | None = None,
+) -> Reward:
+    """Returns the component for a built-in name, one of the task's own, a model or a function."""
     if callable(spec):
         return UserReward(spec, function_name(spec))
+    if spec == EnvironmentReward.name:
+        return EnvironmentReward()
+    if open_model and isinstance(spec, str) and spec.startswith(MODEL_PREFIX):
+        return open_model(spec.removeprefix(MODEL_PREFIX))
     known = {**BUILT_IN, **own}
     if isinstance(spec, str) and spec in known:
         return BuiltInReward(spec, known[spec])
     if not isinstance(spec, str) or not (":" in spec or spec.endswith(".py")):
         raise UsageError(
             f"{setting}: {spec!r} is neither a built-in reward ({', '.join(known)}) "
-            "nor file.py:function."
+            "nor file.py:function or model:NAME."
         )
     try:
         return UserReward(load_function(spec), spec.rpartition(":")[2].strip())

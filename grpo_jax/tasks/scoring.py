@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from grpo_jax.tasks.config import unused_name
+from grpo_jax.tasks.environment import Episode
 from grpo_jax.tasks.example import Example
 
 
@@ -20,20 +21,30 @@ class TrainerState:
 
 @dataclasses.dataclass(frozen=True)
 class Rollouts:
-    """The completions of one task, with the example of each."""
+    """Completions, with the example of each.
+
+    Attributes:
+      completions: Of an episode, the model's last turn.
+      episodes: Empty, unless some of the rollouts are episodes.
+      steps: For a step scorer, the text of each rollout's steps.
+    """
 
     examples: Sequence[Example]
     completions: Sequence[str]
     completion_ids: Sequence[Sequence[int]]
     state: TrainerState
+    episodes: Sequence[Episode | None] = ()
+    steps: Sequence[Sequence[str]] = ()
 
     def take(self, rows: Sequence[int]) -> "Rollouts":
-        return Rollouts(
-            [self.examples[row] for row in rows],
-            [self.completions[row] for row in rows],
-            [self.completion_ids[row] for row in rows],
-            self.state,
-        )
+        lists = {name: values for name, values in vars(self).items() if name != "state" and values}
+        return dataclasses.replace(self, **{k: [v[row] for row in rows] for k, v in lists.items()})
+
+    def replies(self, row: int) -> list[dict[str, str]]:
+        """All that follows a rollout's prompt, as new chat messages."""
+        if self.episodes and (episode := self.episodes[row]):
+            return list(map(dict, episode.messages))
+        return [{"role": "assistant", "content": self.completions[row]}]
 
 
 @dataclasses.dataclass
@@ -116,6 +127,7 @@ class Scorer:
         *,
         step: int,
         max_steps: int,
+        episodes: Sequence[Episode | None] = (),
     ) -> Scores:
         """Scores each completion against its example.
 
@@ -125,13 +137,18 @@ class Scorer:
           completion_ids: Token ids with the stop token.
           step: Steps finished so far, which functions see as `trainer_state.global_step`.
           max_steps: The length of the run.
+          episodes: Those of multi-turn rollouts. One that ended in an error stays unscored.
         """
         if not len(examples) == len(completions) == len(completion_ids):
             raise ValueError("Expected one example and one list of ids for each completion.")
-        everything = Rollouts(examples, completions, completion_ids, TrainerState(step, max_steps))
+        state = TrainerState(step, max_steps)
+        everything = Rollouts(examples, completions, completion_ids, state, episodes)
+        failed = {row for row, episode in enumerate(episodes) if episode and episode.error}
         pending = []
         for task in dict.fromkeys(example.task for example in examples):
             rows = [row for row, example in enumerate(examples) if example.task == task]
+            if not (rows := [row for row in rows if row not in failed]):
+                continue
             rollouts = everything if len(rows) == len(examples) else everything.take(rows)
             pending += [(rows, k, r.start(rollouts)) for k, r in self._rewards[task].items()]
 

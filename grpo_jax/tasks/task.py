@@ -6,6 +6,7 @@ from fractions import Fraction
 
 import numpy as np
 
+from grpo_jax.tasks.environment import Stage
 from grpo_jax.tasks.example import Example, concatenate, digest
 from grpo_jax.tasks.scoring import Scorer
 from grpo_jax.tasks.source import Source
@@ -21,6 +22,7 @@ class Task:
       fingerprint: Hash of the data's content.
       notes: What the user should be told about the data.
       scorer, eval_scorer: The rewards of training and of evaluation.
+      stages: By task, for those whose rollouts are multi-turn episodes.
     """
 
     def __init__(
@@ -29,6 +31,7 @@ class Task:
         weights: Mapping[str, float],
         scorer: Scorer,
         eval_scorer: Scorer,
+        stages: Mapping[str, Stage],
         notes: list[str],
     ) -> None:
         self._sources = dict(sources)
@@ -44,6 +47,7 @@ class Task:
             self.vocabulary = tuple(dict.fromkeys(w for p in parts for w in p.vocabulary or ()))
         self.fingerprint = digest(" ".join(part.fingerprint for part in parts))
         self.notes = notes
+        self.stages = stages
         self.scorer = scorer
         self.eval_scorer = eval_scorer
 

@@ -1,12 +1,9 @@
 """Calls a user's reward function as TRL does, and checks what it returns."""
 
-import asyncio
 import copy
-import functools
 import inspect
 import math
-import threading
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +12,7 @@ from grpo_jax.errors import UsageError
 from grpo_jax.tasks.example import Example
 from grpo_jax.tasks.readers.table import normalise
 from grpo_jax.tasks.scoring import Outcome, Rollouts
-from grpo_jax.user_code import describe_error, function_name, source_fingerprint
+from grpo_jax.user_code import Keywords, describe_error, function_name, settle, source_fingerprint
 
 _PROVIDED = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
 _LARGEST = float(np.finfo(np.float32).max)
@@ -24,27 +21,21 @@ _LARGEST = float(np.finfo(np.float32).max)
 class UserReward:
     """A reward component computed by any callable, sync or async."""
 
+    _provided: tuple[str, ...] = _PROVIDED
+
     def __init__(self, function: Callable[..., Any], name: str = "") -> None:
         self.name = name or function_name(function)
         self.version = source_fingerprint(function)
         self._function = function
-        try:
-            parameters = list(inspect.signature(function).parameters.values())
-        except (TypeError, ValueError):  # compiled code need not have a signature
-            parameters = [inspect.Parameter("kwargs", inspect.Parameter.VAR_KEYWORD)]
-        named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
-        self._named = [p.name for p in named]
-        self._required = [p.name for p in named if p.default is p.empty]
-        self._takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
+        self._keywords = Keywords(function)
 
     def check(self, example: Example) -> None:
-        available = [*_PROVIDED, *_column_keywords(example.columns)]
-        for name in self._required:
-            if name not in available:
-                raise UsageError(
-                    f"The reward function {self.name} needs the argument {name!r}, which is no "
-                    f"column of {example.where}. It can take: {', '.join(available)}."
-                )
+        available = [*self._provided, *column_keywords(example.columns)]
+        if name := self._keywords.missing([*available, "episodes"]):
+            raise UsageError(
+                f"The reward function {self.name} needs the argument {name!r}, which is no "
+                f"column of {example.where}. It can take: {', '.join(available)}."
+            )
 
     def start(self, rollouts: Rollouts) -> Callable[[], Outcome]:
         outcome = Outcome()
@@ -55,7 +46,7 @@ class UserReward:
             if error is not None:
                 culprit = self._culprit(rollouts, type(error))
                 raise self._fault(f"raised {describe_error(error)}", culprit) from error
-            outcome.values = self._numbers(returned, rollouts.examples)
+            outcome.values = self._values(returned, rollouts)
             for name, values in outcome.extras.items():
                 if len(values) != len(rollouts.examples):
                     counts = f"{len(values)} values for {len(rollouts.examples)} completions"
@@ -68,16 +59,14 @@ class UserReward:
         self, rollouts: Rollouts, outcome: Outcome
     ) -> Callable[[], tuple[Any, BaseException | None]]:
         """Calls the function. The result waits for what it returned or raised."""
-        arguments = _arguments(rollouts, outcome)
-        if not self._takes_all:
-            arguments = {name: arguments[name] for name in self._named if name in arguments}
+        arguments = self._keywords.taken(_arguments(rollouts, outcome))
         try:
             returned = self._function(**arguments)
         except (Exception, SystemExit) as error:
             failure = None, error
             return lambda: failure
         if inspect.isawaitable(returned):
-            return asyncio.run_coroutine_threadsafe(_settle(returned), _event_loop()).result
+            return settle(returned)
         return lambda: (returned, None)
 
     def _culprit(self, rollouts: Rollouts, kind: type[BaseException]) -> Sequence[Example]:
@@ -93,15 +82,21 @@ class UserReward:
                 break
         return rollouts.examples
 
-    def _numbers(self, returned: Any, examples: Sequence[Example]) -> list[float]:
+    def _values(self, returned: Any, rollouts: Rollouts) -> Sequence[Any]:
+        return self._numbers(returned, rollouts.examples, "completions")
+
+    def _listed(self, returned: Any, examples: Sequence[Example], noun: str) -> Sequence[Any]:
         values = returned.tolist() if hasattr(returned, "tolist") else returned
         if not isinstance(values, Sequence) or isinstance(values, str | bytes):
             raise self._fault(f"returned {_short(returned)}, not a list of numbers,", examples)
         if len(values) != len(examples):
-            counts = f"{len(values)} rewards for {len(examples)} completions"
+            counts = f"{len(values)} rewards for {len(examples)} {noun}"
             raise self._fault(f"returned {counts}", examples)
+        return values
+
+    def _numbers(self, returned: Any, examples: Sequence[Example], noun: str) -> list[float]:
         numbers = []
-        for value, example in zip(values, examples, strict=True):
+        for value, example in zip(self._listed(returned, examples, noun), examples, strict=True):
             try:
                 number = math.nan if value is None else float(value)
             except (TypeError, ValueError, OverflowError):
@@ -123,19 +118,39 @@ class UserReward:
         )
 
 
+class UserStepReward(UserReward):
+    """A function that also gets each rollout's `steps`, and returns a list of scores for each."""
+
+    _provided = (*UserReward._provided, "steps")
+
+    def score_steps(self, rollouts: Rollouts) -> Sequence[Any]:
+        return self.start(rollouts)().values
+
+    def _values(self, returned: Any, rollouts: Rollouts) -> Sequence[Any]:
+        lists = self._listed(returned, rollouts.examples, "completions")
+        return [
+            self._numbers(scores, [example] * len(steps), "steps")
+            for scores, example, steps in zip(lists, rollouts.examples, rollouts.steps, strict=True)
+        ]
+
+
 def _arguments(rollouts: Rollouts, outcome: Outcome) -> dict[str, Any]:
     """Returns TRL's keywords. They are copies, so that a function may change them."""
     examples = rollouts.examples
     columns = dict.fromkeys(column for example in examples for column in example.columns)
     arguments: dict[str, Any] = {
         keyword: [_copied(example.columns.get(column)) for example in examples]
-        for keyword, column in _column_keywords(columns).items()
+        for keyword, column in column_keywords(columns).items()
     }
+    if rollouts.steps:
+        arguments["steps"] = list(map(list, rollouts.steps))
+    if rollouts.episodes:
+        arguments["episodes"] = copy.deepcopy(list(rollouts.episodes))
     return arguments | {
         "prompts": [_copied(example.prompt) for example in examples],
         "completions": [
-            text if isinstance(example.prompt, str) else [{"role": "assistant", "content": text}]
-            for example, text in zip(examples, rollouts.completions, strict=True)
+            text if isinstance(examples[row].prompt, str) else rollouts.replies(row)
+            for row, text in enumerate(rollouts.completions)
         ],
         "completion_ids": [list(ids) for ids in rollouts.completion_ids],
         "trainer_state": rollouts.state,
@@ -144,7 +159,7 @@ def _arguments(rollouts: Rollouts, outcome: Outcome) -> dict[str, Any]:
     }
 
 
-def _column_keywords(columns: Mapping[str, Any]) -> dict[str, str]:
+def column_keywords(columns: Mapping[str, Any]) -> dict[str, str]:
     """Maps keywords to columns: `Test Cases` is passed under that name and as `test_cases`."""
     plain = {normalise(column): column for column in columns}
     return plain | {column: column for column in columns}
@@ -157,22 +172,3 @@ def _copied(value: Any) -> Any:
 def _short(value: object) -> str:
     text = "a huge integer" if isinstance(value, int) and abs(value) > 10**99 else repr(value)
     return text if len(text) <= 200 else text[:200] + "…"
-
-
-async def _settle(pending: Awaitable[Any]) -> tuple[Any, BaseException | None]:
-    try:
-        return await pending, None
-    except (Exception, SystemExit, asyncio.CancelledError) as error:  # the loop must outlive them
-        return None, error
-
-
-@functools.cache
-def _event_loop() -> asyncio.AbstractEventLoop:
-    """Returns the loop of all async rewards.
-
-    It has its own thread, since a notebook's is already running one, and it is never closed, since
-    a function may keep a client that is bound to it.
-    """
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="async rewards", daemon=True).start()
-    return loop

@@ -1,6 +1,7 @@
 """A run's settings, typed and checked. Each section belongs to the code that reads it."""
 
 import dataclasses
+import math
 from typing import Any
 
 from grpo_jax.errors import UsageError
@@ -8,9 +9,13 @@ from grpo_jax.models.sharding import MeshConfig
 from grpo_jax.models.source import ModelConfig
 from grpo_jax.objective import LossConfig
 from grpo_jax.recipes import RECIPES
-from grpo_jax.rollout.collect import RolloutConfig
+from grpo_jax.rollout.branching import TreeConfig
+from grpo_jax.rollout.config import RolloutConfig
 from grpo_jax.rollout.credit import AdvantageConfig, ShapingConfig, check_credit
+from grpo_jax.rollout.curriculum import CurriculumConfig
+from grpo_jax.rollout.episodes import EpisodeConfig
 from grpo_jax.rollout.prompts import PromptConfig
+from grpo_jax.rollout.steps import ProcessConfig
 from grpo_jax.settings import check, setting
 from grpo_jax.tasks import TaskConfig
 from grpo_jax.training.optimizer import OptimizerConfig
@@ -37,11 +42,40 @@ class TrainerLossConfig(LossConfig):
 class UpdateConfig:
     minibatches: int = setting(1, "Updates in one pass over a batch; groups stay whole.", least=1)
     epochs: int = setting(1, "Passes over a batch.", least=1)
+    old_policy: str = setting(
+        "sampler",
+        "With stale rollouts, ratios are to the weights that sampled, or to the current ones.",
+        choices=("sampler", "current"),
+    )
     microbatch_tokens: int | None = setting(
         None, "Tokens a device takes before gradients accumulate; unset fits memory.", least=1
     )
     remat: bool | None = setting(
         None, "Recompute layers in the backward pass; unset does so when memory needs it."
+    )
+
+    def __post_init__(self) -> None:
+        check(self)
+
+
+@dataclasses.dataclass(frozen=True)
+class CriticConfig:
+    learning_rate: float | None = setting(None, "Unset is ten times the policy's.", least=0)
+    value_clip: float | None = setting(0.2, "How far values move on one batch.", least=0)
+
+    def __post_init__(self) -> None:
+        check(self)
+
+    def rate(self, optimizer: OptimizerConfig, step: int, horizon: int) -> float:
+        """It follows the policy's schedule."""
+        peak = 10 * optimizer.learning_rate if self.learning_rate is None else self.learning_rate
+        return dataclasses.replace(optimizer, learning_rate=peak).rate(step, horizon)
+
+
+@dataclasses.dataclass(frozen=True)
+class ReferenceConfig:
+    refresh_every: int = setting(
+        0, "Steps after which the reference becomes the policy; 0 never.", least=0
     )
 
     def __post_init__(self) -> None:
@@ -114,14 +148,23 @@ class LoggingConfig:
 class RunConfig:
     seed: int = setting(0, "Of the weights, the prompt order and sampling.", least=0)
     steps: int = setting(100, "Rollout batches, each with its updates.", least=0)
+    max_rollouts: int | None = setting(
+        None, "Also stop after the step that has sampled so many training rollouts.", least=1
+    )
     recipe: str = setting("", "A published method's settings.", choices=("", *RECIPES))
     model: ModelConfig
     task: TaskConfig
     prompt: PromptConfig
+    curriculum: CurriculumConfig
     rollout: RolloutConfig
+    episode: EpisodeConfig
+    tree: TreeConfig
+    process: ProcessConfig
     shaping: ShapingConfig
     advantage: AdvantageConfig
     loss: TrainerLossConfig
+    reference: ReferenceConfig
+    critic: CriticConfig
     update: UpdateConfig
     optimizer: OptimizerConfig
     warm_start: WarmStartConfig
@@ -140,6 +183,41 @@ class RunConfig:
             )
         if self.eval.select == "best" and not (self.eval.every and self.checkpoint.every):
             raise UsageError("eval.select=best needs eval.every and checkpoint.every above 0")
+        self._check_methods()
+
+    def _check_methods(self) -> None:
+        size, tree, process = self.rollout.group_size, self.tree, self.process
+        if size == 1 and (not self.uses_critic or self.rollout.flat_groups != "keep"):
+            raise UsageError(
+                "rollout.group_size must be at least 2, got 1: a group of one is always flat. "
+                "Only recipe=ppo with rollout.flat_groups=keep learns from it"
+            )
+        if tree.depth and (size % tree.leaves() or size == tree.leaves()):
+            raise UsageError(
+                f"rollout.group_size={size} must hold two or more whole trees, and tree.depth and "
+                f"tree.branches give each {tree.leaves()} rollouts"
+            )
+        if tree.depth and self.task.multi_turn:
+            raise UsageError("tree.depth: episodes cannot fork, since their environments cannot")
+        if self.advantage.estimator == "tree" and not tree.depth:
+            raise UsageError("advantage.estimator=tree needs a tree.depth above 0")
+        if process.outcome_weight != 1 and not process.rewards:
+            raise UsageError("process.outcome_weight has no effect without process.rewards")
+        if process.rewards == "environment" and not all(
+            p.environment for p, _ in self.task.parts()
+        ):
+            raise UsageError("process.rewards=environment needs task.environment")
+        for part, _ in self.task.parts():
+            if part.maze_hidden and not part.environment:
+                raise UsageError("task.maze_hidden needs task.environment=maze to explore it")
+
+    def is_over(self, step: int, rollouts: int) -> bool:
+        """Whether a run that has come so far has used its steps or its rollouts."""
+        return step >= self.steps or rollouts >= (self.max_rollouts or math.inf)
+
+    @property
+    def uses_critic(self) -> bool:
+        return self.advantage.estimator == "gae"
 
     @property
     def uses_reference(self) -> bool:

@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ import numpy as np
 from grpo_jax.models.transformer import Weights
 from grpo_jax.records.batch import Batch
 from grpo_jax.rollout.collect import Collector
-from grpo_jax.tasks import Example
+from grpo_jax.tasks import Example, Scorer
 from grpo_jax.training.config import EvalConfig
 
 ROLLOUTS_AT_ONCE = 8192  # bounds the host's memory
@@ -31,26 +31,12 @@ def evaluate(
     The random numbers depend on the seed and not on the step, so that checkpoints and variants
     are compared on the same draws.
     """
-    sampling = dataclasses.replace(
-        collector.config.sampling, temperature=config.temperature, top_p=config.top_p
-    )
-    parts = -(-len(examples) * config.samples // ROLLOUTS_AT_ONCE)
-    size = -(-len(examples) // parts)
     scores: dict[str, list[np.ndarray]] = collections.defaultdict(list)
     slices: list[str] = []
     mixed = examples[0].task != examples[-1].task  # a mix lists its tasks one after another
-    for first in range(0, len(examples), size):
+    between_parts()
+    for batch in sample_all(collector, weights, examples, config, stream, step):
         between_parts()
-        batch, _ = collector.sample_groups(
-            weights,
-            collector.renderer.render(examples[first : first + size]),
-            config.samples,
-            sampling,
-            collector.task.eval_scorer,
-            key=(collector.seed, stream, first, 0),
-            finished_steps=step,
-            pad_to=size,
-        )
         slices += batch.slice_names(mixed=mixed).tolist()
         for name, values in _by_prompt(batch, config).items():
             scores[name].append(values)
@@ -66,6 +52,35 @@ def evaluate(
         "samples": config.samples,
         "slices": {name: means(names == name) for name in sorted(set(slices)) if name},
     }
+
+
+def sample_all(
+    collector: Collector,
+    weights: Weights,
+    examples: Sequence[Example],
+    config: EvalConfig,
+    stream: int,
+    step: int,
+    at_once: int = ROLLOUTS_AT_ONCE,
+    scorer: Scorer | None = None,
+) -> Iterator[Batch]:
+    """Yields the examples' groups in equal parts, by default with evaluation's scorer."""
+    sampling = dataclasses.replace(
+        collector.config.sampling, temperature=config.temperature, top_p=config.top_p
+    )
+    parts = -(-len(examples) * config.samples // at_once)
+    size = -(-len(examples) // parts)
+    for first in range(0, len(examples), size):
+        yield collector.sample_groups(
+            weights,
+            collector.renderer.render(examples[first : first + size]),
+            config.samples,
+            sampling,
+            scorer or collector.task.eval_scorer,
+            key=(collector.seed, stream, first, 0),
+            finished_steps=step,
+            pad_to=size,
+        )[0]
 
 
 def majority_vote(answers: Sequence[str | None], right: Sequence[bool]) -> float:
@@ -97,9 +112,11 @@ def _by_prompt(batch: Batch, config: EvalConfig) -> dict[str, np.ndarray]:
     unscored = np.isnan(batch.rewards).all(axis=1)
     reward = np.where(unscored, np.nan, np.nansum(batch.rewards * batch.weights[batch.group], 1))
     table["reward"] = reward.reshape(-1, n)
-    table["completion_length"] = batch.length.reshape(-1, n)
+    table["completion_length"] = batch.output_tokens.reshape(-1, n)
     table["truncated_share"] = (batch.finish == "length").reshape(-1, n)
     table["unscored_share"] = unscored.reshape(-1, n)
+    if batch.turns is not None:
+        table["turns"] = batch.turns.reshape(-1, n)
     return table
 
 

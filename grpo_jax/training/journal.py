@@ -2,9 +2,12 @@
 
 import contextlib
 import dataclasses
+import json
 import time
 from collections.abc import Iterator
 from typing import Any
+
+import numpy as np
 
 from grpo_jax import hosts, terminal
 from grpo_jax.records import dashboards
@@ -26,8 +29,11 @@ class Journal:
       best_step: Under `eval.select=best`, the earliest step with the best validation score.
     """
 
-    def __init__(self, run: RunDirectory, config: RunConfig, resumed: int | None) -> None:
-        self._run, self._config, self.step = run, config, resumed or 0
+    def __init__(
+        self, run: RunDirectory, config: RunConfig, resumed: int | None, prompts: int = 0
+    ) -> None:
+        """`prompts` is the size of the training data."""
+        self._run, self._config, self.step, self._prompts = run, config, resumed or 0, prompts
 
         def rewound() -> dict[Log, list[Line]]:
             run.rewind(-1 if resumed is None else resumed)
@@ -78,6 +84,12 @@ class Journal:
                 f"rollout.max_rounds={rollout.max_rounds} gave only {accepted} of "
                 f"{rollout.prompts_per_step} informative groups; training on those",
             )
+        if (failed := np.flatnonzero(batch.finish == "error")).size:
+            error = json.loads(batch.extra[failed[0]])["error"]
+            self._tell_once("episode", f"{failed.size} episode(s) went unscored after {error}")
+        retired = line.get("retired_solved", 0) + line.get("retired_failed", 0)
+        if retired == line.get("prompts_seen") and progress.position >= self._prompts:
+            self._tell_once("retired", "the curriculum has retired every prompt, and only revisits")
         return line
 
     def status(self, line: Line) -> str:
@@ -117,7 +129,7 @@ class Journal:
         lines = [line for log in self._evaluations.values() for line in log]
         chosen = [line for line in self._evaluations["eval"] if line["step"] == selected]
         return {
-            **{k: v for k, v in dataclasses.asdict(progress).items() if k != "position"},
+            **{k: v for k, v in vars(progress).items() if k not in ("position", "prompts")},
             "eval_rollouts": sum(line["count"] * line["samples"] for line in lines),
             "selected_step": selected,
             "eval": {k: v for k, v in chosen[-1].items() if k != "slices"} if chosen else None,

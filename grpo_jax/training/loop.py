@@ -2,29 +2,27 @@
 
 import contextlib
 import dataclasses
-import functools
 import time
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import numpy as np
 
 from grpo_jax import hosts, terminal
 from grpo_jax.errors import UsageError
 from grpo_jax.models import weights
-from grpo_jax.models.sharding import placed
 from grpo_jax.records.batch import Batch
-from grpo_jax.rollout import collect
+from grpo_jax.rollout import collect, judging
+from grpo_jax.rollout.curriculum import Curriculum
 from grpo_jax.rollout.diagnostics import batch_statistics
 from grpo_jax.training.checkpoints import Checkpoints
 from grpo_jax.training.evaluation import evaluate
 from grpo_jax.training.interrupts import Interrupted
 from grpo_jax.training.journal import Journal
 from grpo_jax.training.setup import Setup
+from grpo_jax.training.start import saved_parts
 from grpo_jax.training.state import State
-from grpo_jax.training.update import summarize
-from grpo_jax.training.warm_start import warm_start
+from grpo_jax.training.update import Outcome, summarize
 
 
 @dataclasses.dataclass
@@ -46,7 +44,7 @@ class Trainer:
             with terminal.progress(title, progress.step, config.steps) as show:
                 self._evaluate_and_save(state)
                 self.journal.start_clock()
-                while progress.step < config.steps:
+                while not config.is_over(progress.step, progress.rollouts):
                     self.check_interrupt()
                     line = self._step(state)
                     show(progress.step, self.journal.status(line))
@@ -62,20 +60,22 @@ class Trainer:
         setup, config, progress = self.setup, self.setup.config, state.progress
         step, started = progress.step + 1, time.perf_counter()
         rate = config.optimizer.rate(step, self.horizon)
+        curriculum = Curriculum(config.curriculum, progress.prompts)
 
+        sampler = state.decoding_weights(setup.dtype, setup.mesh, stale=True)
         batch, position, logged = setup.collector.collect(
-            state.decoding_weights(setup.dtype, setup.mesh), step, progress.position
+            sampler, step, progress.position, curriculum
         )
+        del sampler
         collected = time.perf_counter()
-        reference = functools.partial(setup.learner.reference_logp, state)
-        batch = collect.credited(batch, config.advantage, config.shaping, reference)
+        batch = self._credited(state, batch)
         progress.step, progress.position = step, position
         self.journal.record(step, batch)
-        parts = self._minibatches(batch, step)
-        outcomes = setup.learner.learn(state, batch, rate, parts, config.update.epochs)
+        outcomes, of_critic = self._update(state, batch, step, rate)
         # While the device works:
         statistics = batch_statistics(batch, config.eval.success, mixed=len(config.task.mix) > 1)
-        results = summarize(outcomes)
+        statistics |= curriculum.observe(batch, config.eval.success)
+        results = summarize(outcomes) | of_critic
 
         progress.rollouts += len(batch.group)
         progress.tokens += int(batch.length.sum())
@@ -90,6 +90,31 @@ class Trainer:
         line = results | statistics | {"learning_rate": rate} | timings
         return self.journal.log_step(progress, batch, line, logged)
 
+    def _credited(self, state: State, batch: Batch) -> Batch:
+        setup, config = self.setup, self.setup.config
+        if config.shaping.kl_coef:
+            batch = batch.replace(ref_logp=setup.learner.reference_logp(state, batch))
+        if setup.critic:
+            batch = batch.replace(values=setup.critic.values(state, batch))
+        return judging.credited(
+            batch, config.advantage, config.shaping, config.process, config.tree
+        )
+
+    def _update(
+        self, state: State, batch: Batch, step: int, rate: float
+    ) -> tuple[list[Outcome], dict[str, Any]]:
+        setup, config = self.setup, self.setup.config
+        parts, epochs, of_critic = self._minibatches(batch, step), config.update.epochs, {}
+        sampler = state.shift_past(setup.dtype, setup.mesh)
+        old_policy = sampler if config.update.old_policy == "sampler" else None
+        outcomes = setup.learner.learn(state, batch, rate, parts, epochs, old_policy)
+        if setup.critic:
+            own_rate = config.critic.rate(config.optimizer, step, self.horizon)
+            of_critic = setup.critic.learn(state, batch, own_rate, parts, epochs)
+        if config.uses_reference and (every := config.reference.refresh_every) and not step % every:
+            state.reference = weights.frozen(state.policy, setup.dtype, setup.mesh)
+        return outcomes, of_critic
+
     def _minibatches(self, batch: Batch, step: int) -> list[np.ndarray]:
         """Deals the accepted groups out at random, as boolean selections."""
         config, groups = self.setup.config, np.flatnonzero(batch.accepted)
@@ -102,7 +127,9 @@ class Trainer:
         setup, config, step = self.setup, self.setup.config, state.progress.step
 
         def due(every: int) -> bool:
-            return every > 0 and (step % every == 0 or step == config.steps)
+            return every > 0 and (
+                step % every == 0 or config.is_over(step, state.progress.rollouts)
+            )
 
         splits = (
             ("validation", setup.task.validation, collect.VALIDATION),
@@ -128,49 +155,5 @@ class Trainer:
 
     def _save(self, state: State) -> None:
         hosts.from_leader(self.journal.flush)
-        parts = {"policy": state.policy, "optimizer": state.optimizer}
-        if _saves_reference(self.setup):
-            parts["reference"] = state.reference
-        parts = {name: tree for name, tree in parts.items() if jax.tree.leaves(tree)}
+        parts = saved_parts(self.setup.config, state)
         self.checkpoints.save(parts, state.progress, self.journal.best_step)
-
-
-def _saves_reference(setup: Setup) -> bool:
-    """Until a warm start changes them, the reference is the starting weights, read again."""
-    return setup.config.uses_reference and setup.config.warm_start.steps > 0
-
-
-def new_state(setup: Setup, check_interrupt: Callable[[], None] = lambda: None) -> State:
-    config = setup.config
-    state = State(
-        weights.initial_policy(setup.source, config.model.lora_rank, setup.mesh, config.seed),
-        setup.base(config.seed),
-    )
-    if config.warm_start.steps:
-        with terminal.progress("warm start", 0, config.warm_start.steps) as show:
-            for step in warm_start(setup, state):
-                show(step, "")
-                check_interrupt()
-    if config.uses_reference:
-        unchanged_adapters = config.model.lora_rank and not config.warm_start.steps
-        state.reference = (
-            {} if unchanged_adapters else weights.frozen(state.policy, setup.dtype, setup.mesh)
-        )
-    state.optimizer = setup.learner.optimizer.init(state.policy)
-    return state
-
-
-def restored_state(setup: Setup, checkpoints: Checkpoints, step: int) -> State:
-    config, mesh = setup.config, setup.mesh
-    policy = weights.policy_shapes(setup.source.architecture, config.model.lora_rank, mesh)
-    optimizer = placed(jax.eval_shape(setup.learner.optimizer.init, policy), mesh)
-    shapes = {"policy": policy} | ({"optimizer": optimizer} if jax.tree.leaves(optimizer) else {})
-    if _saves_reference(setup):
-        freeze = functools.partial(weights.frozen, dtype=setup.dtype, mesh=setup.mesh)
-        shapes["reference"] = placed(jax.eval_shape(freeze, policy), mesh)
-    parts, progress = checkpoints.restore(step, shapes)
-    reference = parts.get("reference")
-    if reference is None and setup.config.uses_reference:
-        reference = {} if setup.config.model.lora_rank else setup.frozen_start(config.seed)
-    optimizer = parts.get("optimizer", optimizer)
-    return State(parts["policy"], setup.base(config.seed), reference, optimizer, progress)

@@ -75,5 +75,7 @@ def _held(config: RunConfig, a: Architecture, mesh: Mesh, dtype: str) -> tuple[i
     else:
         trained = 4 * parameters
         state, copy = frozen * config.uses_reference, frozen
-    state += 3 * trained  # with two moments
+    state += 3 * trained * (1 + config.uses_critic)  # with two moments
+    if config.rollout.staleness:
+        state += (config.rollout.staleness + 1) * (trained if rank else frozen)
     return state + copy, state + 2 * trained + logits  # a gradient, and the sum of earlier ones

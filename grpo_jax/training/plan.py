@@ -18,6 +18,7 @@ from grpo_jax.models.tokenizer import WordTokenizer
 from grpo_jax.training import memory, programs
 from grpo_jax.training.config import RunConfig
 from grpo_jax.training.setup import sampler_and_learner
+from grpo_jax.training.start import state_shapes
 
 _STATE_REMEDY = "use more chips along mesh.fsdp or mesh.tensor, or set model.lora_rank"
 _SAMPLING_REMEDY = "lower rollout.wave_size, rollout.max_new_tokens or prompt.max_tokens"
@@ -54,7 +55,7 @@ class Plan:
         self.sampler, self.learner = sampler_and_learner(
             config, a, self.mesh, WordTokenizer(()), dtype
         )
-        self.state = programs.state_shapes(config, self.learner)
+        self.state = state_shapes(config, self.learner)
         self.parts = {
             f.name: tree
             for f in dataclasses.fields(self.state)

@@ -5,7 +5,6 @@ returns the program's results as shapes, which the next program takes.
 """
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -16,8 +15,9 @@ from grpo_jax.models import sharding, weights
 from grpo_jax.rollout import decoding, trees
 from grpo_jax.rollout import sampler as sampling
 from grpo_jax.rollout.layout import Packed, Packer
-from grpo_jax.rollout.scoring import slot_logp
-from grpo_jax.training import evaluation, optimizer, update
+from grpo_jax.rollout.samples import NARROW_FROM
+from grpo_jax.rollout.scoring import slot_logp, slot_values
+from grpo_jax.training import critic, evaluation, optimizer, update
 from grpo_jax.training.config import RunConfig
 from grpo_jax.training.state import State
 
@@ -30,22 +30,6 @@ class Program(NamedTuple):
 
 
 Build = Callable[[Program], Any]
-
-
-def state_shapes(config: RunConfig, learner: update.Learner) -> State:
-    mesh, model, rank = learner.mesh, learner.model, config.model.lora_rank
-
-    def frozen(tree: Any) -> Any:
-        freeze = functools.partial(weights.frozen, dtype=model.dtype, mesh=mesh)
-        return sharding.placed(jax.eval_shape(freeze, tree), mesh)
-
-    policy = weights.policy_shapes(model.architecture, rank, mesh)
-    base = frozen(weights.policy_shapes(model.architecture, 0, mesh)) if rank else {}
-    reference = None
-    if config.uses_reference:
-        reference = {} if rank and not config.warm_start.steps else frozen(policy)
-    moments = sharding.placed(jax.eval_shape(learner.optimizer.init, policy), mesh)
-    return State(policy, base, reference, moments)
 
 
 def longest_prompt(config: RunConfig, max_positions: int) -> int:
@@ -121,9 +105,12 @@ def walk_sampling(config: RunConfig, sampler: sampling.Sampler, state: State, bu
 
     filtered = config.rollout.top_p < 1 or (config.eval.every and config.eval.top_p < 1)
     rule = decoding.Rule(1.0, 0.5 if filtered else None, _shape(1), greedy=False)
+    if config.task.multi_turn or config.tree.depth:
+        counts = _shape(blocks, rows)
+        wave = wave._replace(rows=wave.rows._replace(given=counts, limit=counts))
     arguments = (model, mesh, policy, wave, rule, done, span, rows // 4)
     wave = build(Program("decode", decoding.decode, arguments, (policy, wave)))
-    if rows >= 4 and span >= sampling.NARROW_FROM:
+    if rows >= 4 and span >= NARROW_FROM:
         arguments = (mesh, wave, _shape(blocks), _shape(blocks, rows // 4))
         build(Program("narrow", decoding.narrow, arguments, (policy, wave)))
 
@@ -136,7 +123,7 @@ def walk_update(config: RunConfig, learner: update.Learner, state: State, build:
     if config.uses_reference:
         arguments: tuple[Any, ...] = (model, state.reference_weights(), packed, 1.0)
         ref_logp = build(Program("reference", slot_logp, arguments, ()))
-    if config.update.minibatches > 1:
+    if config.update.minibatches > 1 or config.rollout.staleness:
         build(Program("old policy", slot_logp, (model, state.base | state.policy, packed, 1.0), ()))
 
     advantages = _shape(*slots.shape[:2], dtype="float32")
@@ -151,6 +138,12 @@ def walk_update(config: RunConfig, learner: update.Learner, state: State, build:
     numbers = learner.optimizer.numbers(config.optimizer.learning_rate)
     arguments = (config.optimizer.name, mesh, state.policy, state.optimizer, total, numbers)
     build(Program("optimizer", optimizer.take_step, arguments, total))
+
+    if config.uses_critic:
+        valuer = critic.Critic(learner, None).model
+        build(Program("values", slot_values, (valuer, state.base | state.critic, packed), ()))
+        arguments = (valuer, mesh, state.critic, state.base, packed, (slots,) * 3, 0.2)
+        build(Program("critic", critic.value_gradient, arguments, state.critic))
 
 
 def _shape(*sizes: int, dtype: Any = "int32") -> Any:

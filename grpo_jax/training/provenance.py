@@ -22,6 +22,10 @@ _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "tr
 # These decide how the work is done or watched, and not what is trained.
 _FREE = (
     "steps",
+    "max_rollouts",
+    "curriculum.revisit",
+    "episode.timeout",
+    "episode.concurrency",
     "mesh.",
     "checkpoint.every",
     "checkpoint.keep",
@@ -63,6 +67,8 @@ def describe(setup: Setup) -> dict[str, Any]:
             "rewards": task.scorer.versions,
             "eval_rewards": task.eval_scorer.versions,
             "loss": function and source_fingerprint(function),
+            "process": (scorer := setup.collector.step_scorer) and scorer.version,
+            "environments": {name: stage.version for name, stage in task.stages.items()},
         },
         "checkpoints": None,  # where they are, if not in the run directory
         "changes": [],
@@ -118,6 +124,9 @@ def resumed(old: dict[str, Any], new: dict[str, Any], step: int) -> dict[str, An
         for key in ("code", "versions", "devices")
         if old[key] != new[key]
     ]
+    before, after = (document["config"]["curriculum"] for document in (old, new))
+    if before != after:
+        changes.append({"after_step": step, "what": "curriculum", "from": before, "to": after})
     kept = {key: old[key] for key in ("schedule_steps", "compute_dtype", "checkpoints")}
     return new | kept | {"changes": old["changes"] + changes}
 
@@ -125,6 +134,6 @@ def resumed(old: dict[str, Any], new: dict[str, Any], step: int) -> dict[str, An
 def _reference(setup: Setup) -> str | None:
     if not setup.config.uses_reference:
         return None
-    return (
-        "the policy after its warm start" if setup.config.warm_start.steps else "the initial model"
-    )
+    every, warmed = setup.config.reference.refresh_every, setup.config.warm_start.steps
+    start = "the policy after its warm start" if warmed else "the initial model"
+    return f"{start}, then the policy after every {every} steps" if every else start

@@ -10,7 +10,7 @@ import jax
 from ml_collections import ConfigDict
 
 from grpo_jax import hosts, runtime, terminal
-from grpo_jax.config import resolve
+from grpo_jax.config import from_dict, resolve
 from grpo_jax.errors import UsageError
 from grpo_jax.models.sharding import bytes_per_device
 from grpo_jax.records import files
@@ -19,8 +19,9 @@ from grpo_jax.training import provenance
 from grpo_jax.training.checkpoints import Checkpoints, location, saved_steps
 from grpo_jax.training.interrupts import deferred_interrupts
 from grpo_jax.training.journal import Journal
-from grpo_jax.training.loop import Trainer, new_state, restored_state
+from grpo_jax.training.loop import Trainer
 from grpo_jax.training.setup import Setup, prepare
+from grpo_jax.training.start import new_state, restored_state
 from grpo_jax.training.state import State
 
 
@@ -71,7 +72,7 @@ def run_training(setup: Setup, run: RunDirectory, title: str = "train") -> dict[
             terminal.say(f"{title}: resuming after step {saved}")
         hosts.from_leader(lambda: run.write_config(document))
         hosts.from_leader(lambda: run.write_summary({"status": "running"}))
-        journal = Journal(run, setup.config, saved)
+        journal = Journal(run, setup.config, saved, len(setup.task.train))
         stack.callback(journal.close)
 
         def report(status: str, **more: Any) -> None:
@@ -135,7 +136,7 @@ def _claim(
     done = max(saved or 0, summary["step"] if finished else 0)
     if steps < done:
         raise UsageError(f"steps={steps}, but {run.path} has already run {done}")
-    if finished and done == steps:
+    if finished and from_dict(new["config"]).is_over(done, summary["rollouts"]):
         return old, saved, summary
     if (saved or 0) < done:
         terminal.say(f"step {done} was not checkpointed, so the steps up to it are run again")
@@ -150,5 +151,7 @@ def _summary(status: str, journal: Journal, state: State | None) -> dict[str, An
         "reference": bytes_per_device(state.reference),
         "optimizer": bytes_per_device(state.optimizer),
     }
+    extra = {"critic": (state.critic, state.critic_optimizer), "past": state.past}
+    sizes |= {name: size for name, part in extra.items() if (size := bytes_per_device(part))}
     progress = dataclasses.replace(state.progress, step=journal.step)
     return {"status": status, **journal.summary(progress), "bytes_per_device": sizes}

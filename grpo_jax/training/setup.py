@@ -1,6 +1,7 @@
 """Builds a run's parts from its settings. Finds every fault it can before anything compiles."""
 
 import dataclasses
+import functools
 from typing import Any
 
 from jax.sharding import Mesh
@@ -17,9 +18,13 @@ from grpo_jax.records import dashboards
 from grpo_jax.rollout.collect import Collector
 from grpo_jax.rollout.layout import Packer
 from grpo_jax.rollout.prompts import Renderer
+from grpo_jax.rollout.reward_model import RewardModel
 from grpo_jax.rollout.sampler import Sampler
+from grpo_jax.rollout.steps import Steps
 from grpo_jax.tasks import Task, load_task
+from grpo_jax.tasks.process import load_step_scorer
 from grpo_jax.training.config import RunConfig
+from grpo_jax.training.critic import Critic
 from grpo_jax.training.memory import plan_memory
 from grpo_jax.training.optimizer import Optimizer
 from grpo_jax.training.update import Learner, check_function
@@ -39,6 +44,11 @@ class Setup:
     def dtype(self) -> str:
         return self.learner.model.dtype
 
+    @property
+    def critic(self) -> Critic | None:
+        config = self.config
+        return Critic(self.learner, config.critic.value_clip) if config.uses_critic else None
+
     def with_dtype(self, dtype: str) -> "Setup":
         """The same run in the compute type that `auto` chose on the machine where it began."""
         return assemble(self.config, self.task, self.mesh, self.source, dtype)
@@ -56,7 +66,7 @@ def prepare(config: RunConfig, **data: Any) -> Setup:
     if config.logging.wandb_project:
         dashboards.require_wandb()
     mesh = sharding.make_mesh(config.mesh)
-    task = load_task(config.task, hold_out=config.eval.every > 0, **data)
+    task = open_task(config, hold_out=config.eval.every > 0, **data)
     if config.eval.select == "best" and not len(task.validation):
         raise UsageError(
             "eval.select=best needs validation prompts: set task.validation_file or "
@@ -69,10 +79,22 @@ def prepare(config: RunConfig, **data: Any) -> Setup:
     return assemble(config, task, mesh, open_model(config.model, task.vocabulary))
 
 
+def open_task(config: RunConfig, *, hold_out: bool, **data: Any) -> Task:
+    models = functools.cache(functools.partial(_reward_model, "task.rewards", config))
+    return load_task(config.task, hold_out=hold_out, open_model=models, **data)
+
+
+def _reward_model(key: str, config: RunConfig, name: str) -> RewardModel:
+    try:
+        return RewardModel(name, config.model.compute_dtype)
+    except UsageError as error:
+        raise UsageError(f"{key}: {str(error).removeprefix('model.name: ')}") from None
+
+
 def checked_renderer(config: RunConfig, source: ModelSource, task: Task) -> Renderer:
     a = source.architecture
     room = a.max_positions - config.rollout.max_new_tokens
-    renderer = Renderer(source.tokenizer, config.prompt, room, a.vocab_size)
+    renderer = Renderer(source.tokenizer, config.prompt, room, a.vocab_size, task.stages)
     renderer.check_lengths(task)
     return renderer
 
@@ -86,8 +108,31 @@ def assemble(
     sampler, learner = sampler_and_learner(
         config, source.architecture, mesh, source.tokenizer, dtype
     )
+    rollout, step_scorer = config.rollout, None
+    if spec := config.process.rewards:
+        models = functools.partial(_reward_model, "process.rewards", config)
+        step_scorer = load_step_scorer(spec, models)
+        step_scorer.check(task.train[0])
+    vocab_size = source.architecture.vocab_size
+    steps = Steps(source.tokenizer, vocab_size, rollout.step_delimiter, rollout.step_tokens)
+    splits = config.tree.depth or (step_scorer and not task.stages)
+    if splits and not (rollout.step_tokens or len(steps.delimiters)):
+        raise UsageError(
+            f"no token holds rollout.step_delimiter={rollout.step_delimiter!r}, so a rollout would "
+            "be a single step. Change it, or set rollout.step_tokens"
+        )
     collector = Collector(
-        task, renderer, sampler, config.rollout, config.shaping, config.seed, config.steps
+        task,
+        renderer,
+        sampler,
+        rollout,
+        config.shaping,
+        config.episode,
+        config.tree,
+        steps,
+        step_scorer,
+        config.seed,
+        config.steps,
     )
     return Setup(config, task, source, mesh, collector, learner)
 

@@ -9,6 +9,7 @@ from jax.sharding import Mesh
 from grpo_jax.models import weights as model_weights
 from grpo_jax.models.sharding import weight_shardings
 from grpo_jax.models.transformer import Weights
+from grpo_jax.rollout.curriculum import History
 
 
 @dataclasses.dataclass
@@ -23,6 +24,7 @@ class Progress:
     groups_discarded: int = 0
     updates: int = 0
     updates_skipped: int = 0  # for a gradient that was not finite
+    prompts: History = dataclasses.field(default_factory=dict)  # the curriculum's
 
 
 @dataclasses.dataclass
@@ -34,19 +36,33 @@ class State:
       base: The frozen weights under the adapters; empty without LoRA.
       reference: What takes the place of `policy` in the reference; None when no KL needs one.
         With LoRA and no warm start it is empty, which leaves the base.
+      critic: What takes the place of `policy` in the critic, with its head; empty without one.
+      past: For stale rollouts, frozen copies of `policy` before each of the last steps, oldest
+        first.
     """
 
     policy: Weights
     base: Weights
     reference: Weights | None = None
     optimizer: Any = None
+    critic: Weights = dataclasses.field(default_factory=dict)
+    critic_optimizer: Any = None
+    past: list[Weights] = dataclasses.field(default_factory=list)
     progress: Progress = dataclasses.field(default_factory=Progress)
 
     def reference_weights(self) -> Weights:
         assert self.reference is not None
         return self.base | self.reference
 
-    def decoding_weights(self, dtype: str, mesh: Mesh) -> Weights:
+    def decoding_weights(self, dtype: str, mesh: Mesh, *, stale: bool = False) -> Weights:
         """The policy as the sampler wants it. Where the base already is so, it is not copied."""
         base = jax.device_put(self.base, weight_shardings(self.base, mesh, decoding=True))
-        return base | model_weights.frozen(self.policy, dtype, mesh, decoding=True)
+        policy = self.past[0] if stale and self.past else self.policy
+        return base | model_weights.frozen(policy, dtype, mesh, decoding=True)
+
+    def shift_past(self, dtype: str, mesh: Mesh) -> Weights | None:
+        """Before a step's updates: keeps the policy, and returns the copy that sampled the step."""
+        if not self.past:
+            return None
+        self.past.append(model_weights.frozen(self.policy, dtype, mesh))
+        return self.past.pop(0)

@@ -20,46 +20,65 @@ from grpo_jax.models.transformer import Weights
 from grpo_jax.records import files
 from grpo_jax.records.run import RunDirectory
 from grpo_jax.rollout.collect import EVALUATION
-from grpo_jax.tasks import load_task
 from grpo_jax.training.checkpoints import Checkpoints, location, saved_steps
 from grpo_jax.training.config import RunConfig
 from grpo_jax.training.evaluation import evaluate
-from grpo_jax.training.setup import assemble
+from grpo_jax.training.setup import Setup, assemble, open_task
 from grpo_jax.training.state import State
 
 Location = str | os.PathLike[str]
 
-_SCORING_KEYS = ("seed", "task.", "prompt.", "eval.", "rollout.", "mesh.", "model.compute_dtype")
+_SCORING_KEYS = (
+    "seed",
+    "task.",
+    "prompt.",
+    "eval.",
+    "rollout.",
+    "episode.",
+    "mesh.",
+    "model.compute_dtype",
+)
 
 
 def evaluate_run(run: Location, step: int | None, overrides: Mapping[str, Any]) -> dict[str, Any]:
     """Scores a checkpoint. Without overrides, this repeats the run's own evaluation."""
+    setup, state, step = open_checkpoint(run, step, overrides)
+    policy = state.decoding_weights(setup.dtype, setup.mesh)
+    return evaluate(setup.collector, policy, setup.task.test, setup.config.eval, EVALUATION, step)
+
+
+def open_checkpoint(
+    run: Location, step: int | None, overrides: Mapping[str, Any], *, held_out: bool = True
+) -> tuple[Setup, State, int]:
+    """A run's policy, to be scored on held-out prompts or on its training prompts."""
     directory = RunDirectory(run)
     document = directory.require_config()
     overrides = typed(overrides)
     for key in overrides:
         if not key.startswith(_SCORING_KEYS):
-            raise UsageError(f"{key} belongs to training; eval takes {', '.join(_SCORING_KEYS)}")
+            raise UsageError(f"{key} belongs to training; scoring takes {', '.join(_SCORING_KEYS)}")
     values = _located(flatten(document["config"]), document["directory"])
     values |= {"mesh.data": 1, "mesh.fsdp": -1, "mesh.tensor": 1, "loss.function": ""}
     values |= {"eval.metric": "pass@1", "model.compute_dtype": document["compute_dtype"]}
+    values |= {"process.rewards": "", "process.outcome_weight": 1.0}
     trained = from_flat(values)
+    has_test = trained.eval.every or trained.task.kind == "gsm8k" or trained.task.eval_file
     if other := overrides.get("task.eval_file"):
         # Only that file is read. It stands in for the training file, which a task must have.
         values |= {"task.name": "files", "task.train_file": other, "task.mix": ()}
         values |= {"task.validation_file": "", "task.validation_share": 0.0}
         values |= {"task.validation_size": None, "task.eval_size": None}
-    elif not trained.eval.every and trained.task.kind != "gsm8k" and not trained.task.eval_file:
+    elif held_out and not has_test:
         raise UsageError(
             f"{directory.path} held no prompts out (eval.every=0): give --config.task.eval_file"
         )
     config = from_flat(values | overrides)
     step = _chosen_step(directory, trained, step)
     source = _source(trained, document)
-    setup = assemble(config, load_task(config.task, hold_out=True), make_mesh(config.mesh), source)
+    task = open_task(config, hold_out=held_out or config.eval.every > 0)
+    setup = assemble(config, task, make_mesh(config.mesh), source)
     state = State(_policy(directory, trained, source, setup.mesh, step), setup.base(trained.seed))
-    policy = state.decoding_weights(setup.dtype, setup.mesh)
-    return evaluate(setup.collector, policy, setup.task.test, config.eval, EVALUATION, step)
+    return setup, state, step
 
 
 def export(run: Location, to: Location, *, step: int | None = None) -> int:
@@ -111,9 +130,12 @@ def _located(values: dict[str, Any], base: str) -> dict[str, Any]:
     def locate(key: str, value: Any) -> Any:
         if key.endswith(("_file", "source_dir", "model.name")):
             return path(value)
-        if key.endswith("rewards"):
+        if key.endswith(("rewards", "environment", "tools")):
             specs = (spec.strip().rpartition(":") for spec in value.split(","))
-            return ",".join(path(file) + colon + name for file, colon, name in specs)
+            return ",".join(
+                f"model:{path(name)}" if file == "model" else path(file) + colon + name
+                for file, colon, name in specs
+            )
         return [_located(entry, base) for entry in value] if key == "task.mix" else value
 
     return {key: locate(key, value) for key, value in values.items()}

@@ -70,17 +70,27 @@ class Learner:
     function: LossFunction | None = None
 
     def learn(
-        self, state: State, batch: Batch, rate: float, parts: Sequence[np.ndarray], epochs: int
+        self,
+        state: State,
+        batch: Batch,
+        rate: float,
+        parts: Sequence[np.ndarray],
+        epochs: int,
+        old_policy: Weights | None = None,
     ) -> list[Outcome]:
-        """Updates once for each part, a boolean selection of groups, in each epoch."""
+        """Updates once for each part, a boolean selection of groups, in each epoch.
+
+        Ratios are to `old_policy`, which by default is the policy as it is now.
+        """
         minibatches = []
         for groups in parts:
             part = batch.select(groups)
             arrays = part.group, part.tokens, part.mask, part.advantage, part.old_logp
             minibatches.append(self.lay_out(state, list(part.prompt_tokens), *arrays))
         # The first update's own forward pass gives its old log-probabilities.
-        for later in minibatches[1:]:
-            later.old_logp = [self._logp(state.base | state.policy, m) for m in later.microbatches]
+        old = state.base | (old_policy or state.policy)
+        for later in minibatches[old_policy is None :]:
+            later.old_logp = [self._logp(old, micro) for micro in later.microbatches]
         return [self.update(state, mini, rate) for _ in range(epochs) for mini in minibatches]
 
     def lay_out(
@@ -133,10 +143,8 @@ class Learner:
             if old is None:
                 mini.old_logp[i] = logp
             sums.append(part)
-            if total is not None:
-                # Waiting keeps one microbatch's gradient and activations alive, not all of them.
-                grads = jax.block_until_ready(_add(total, grads))
-            total = grads
+            total = accumulated(total, grads)
+            del grads
         return _zeros(self.mesh, state.policy) if total is None else total, sums
 
     def update(self, state: State, mini: Minibatch, rate: float) -> Outcome:
@@ -154,6 +162,11 @@ class Learner:
 
     def _logp(self, weights: Weights, micro: Microbatch) -> jax.Array:
         return slot_logp(self.model, weights, micro.packed, self.temperature)
+
+
+def accumulated(total: Weights | None, grads: Weights) -> Weights:
+    """Waiting keeps one microbatch's gradient and activations alive, not all of them."""
+    return grads if total is None else jax.block_until_ready(_add(total, grads))
 
 
 def summarize(outcomes: Sequence[Outcome]) -> dict[str, Any]:

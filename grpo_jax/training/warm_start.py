@@ -8,6 +8,7 @@ import numpy as np
 from grpo_jax.errors import UsageError
 from grpo_jax.objective import LossConfig
 from grpo_jax.rollout import trees
+from grpo_jax.rollout.collect import WARM_START, group_seeds
 from grpo_jax.training.optimizer import Optimizer, OptimizerConfig
 from grpo_jax.training.setup import Setup
 from grpo_jax.training.state import State
@@ -39,15 +40,21 @@ def warm_start(setup: Setup, state: State) -> Iterator[int]:
         prompts = [prompt.tokens for prompt in setup.collector.renderer.render(examples)]
         texts = tokenizer.encode([str(e.demonstration) for e in examples], add_special=False)
         targets = [np.array([*ids, *tokenizer.stop_ids[:1]]) for ids in texts]
-        longest = max(map(len, targets))
-        span = rollout.max_new_tokens
-        tokens = trees.padded(targets, span if longest <= span else trees.power_of_two(longest))
+        seeds = group_seeds((setup.config.seed, WARM_START, step), size)
+        if play := setup.collector.episodes(examples, seeds):
+            out = play.replay([target.tolist() for target in targets])
+            tokens = out.tokens
+            mask = (np.arange(tokens.shape[1]) < out.length[:, None]) & ~play.observed
+        else:
+            longest, span = max(map(len, targets)), rollout.max_new_tokens
+            tokens = trees.padded(targets, span if longest <= span else trees.power_of_two(longest))
+            mask = tokens != trees.ABSENT
         mini = learner.lay_out(
             state,
             prompts,
             np.arange(size),
             tokens,
-            mask=tokens != trees.ABSENT,
+            mask=mask,
             advantages=np.ones(size, np.float32),
             sampler_logp=np.zeros(tokens.shape, np.float32),
         )

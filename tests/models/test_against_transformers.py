@@ -10,12 +10,20 @@ import pytest
 
 import grpo_jax
 from grpo_jax import presets
+from grpo_jax.config import resolve
 from grpo_jax.models import weights
 from grpo_jax.models.source import ModelConfig, open_model
 from grpo_jax.models.transformer import Transformer
+from grpo_jax.rollout.curriculum import Curriculum
 from grpo_jax.rollout.layout import Packer
-from grpo_jax.rollout.sampler import Sampler, Sampling
+from grpo_jax.rollout.reward_model import RewardModel
+from grpo_jax.rollout.sampler import Sampler
+from grpo_jax.rollout.samples import Sampling
 from grpo_jax.rollout.scoring import batch_logp
+from grpo_jax.tasks import Example
+from grpo_jax.tasks.scoring import Rollouts, TrainerState
+from grpo_jax.training.setup import prepare
+from grpo_jax.training.start import warmed_state
 from tests.models.test_loading import LLAMA3_ROPE
 from tests.support import (
     LLAMA,
@@ -40,7 +48,7 @@ FAMILIES = {
 }
 
 
-def their_logp(name, prompts, group, tokens):
+def their_logp(name, prompts, group, tokens, temperature=1.0):
     import torch
     import transformers
 
@@ -49,7 +57,7 @@ def their_logp(name, prompts, group, tokens):
     for g, completion in zip(group, tokens, strict=True):
         with torch.no_grad():
             logits = model(torch.tensor([[*prompts[g], *completion]])).logits[0]
-        every = logits[len(prompts[g]) - 1 : -1].log_softmax(-1).numpy()
+        every = (logits[len(prompts[g]) - 1 : -1] / temperature).log_softmax(-1).numpy()
         rows.append(every[np.arange(len(completion)), completion])
     return np.array(rows)
 
@@ -149,3 +157,56 @@ def test_the_python_example_trains_and_exports_the_real_model(tmp_path):
     subprocess.run([sys.executable, example], cwd=tmp_path, env=environment, check=True)
     assert all(line["grad_norm"] > 0 for line in logs(tmp_path / "runs" / "sums"))
     assert (tmp_path / "runs" / "sums-model" / "model.safetensors").exists()
+
+
+@pytest.mark.parametrize(("kind", "labels"), [("Sequence", 1), ("Token", 2)])
+def test_a_reward_model_scores_as_in_transformers(tmp_path, kind, labels):
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    settings = {k: v for k, v in LLAMA.items() if k != "model_type"}
+    config = transformers.LlamaConfig(
+        **settings, num_labels=labels, pad_token_id=1, initializer_range=0.2
+    )
+    theirs = getattr(transformers, f"LlamaFor{kind}Classification")(config).eval()
+    theirs.save_pretrained(tmp_path)
+    write_tokenizer(tmp_path)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
+
+    def logits(text):
+        with torch.no_grad():
+            return theirs(torch.tensor([tokenizer.encode(text, add_special_tokens=False)])).logits[
+                0
+            ]
+
+    steps = [["one\n", "two\n", "3"], ["one\n", "four"]]
+    texts, start = ["".join(each) for each in steps], "<s><user>Count.</s><assistant>"
+    rollouts = Rollouts([Example("", "Count.")] * 2, texts, [[], []], TrainerState(0, 1), (), steps)
+    ours = RewardModel(str(tmp_path), "float32")
+    if kind == "Sequence":
+        expected = [float(logits(f"{start}{text}</s>")) for text in texts]
+        assert ours.start(rollouts)().values == pytest.approx(expected, abs=1e-4)
+        return
+    for each, scores in zip(steps, ours.score_steps(rollouts), strict=True):
+        prefixes = [start + "".join(each[: n + 1]) for n in range(len(each))]
+        expected = [float(logits(prefix)[-1].softmax(0)[1]) for prefix in prefixes]
+        assert scores == pytest.approx(expected, abs=1e-4)
+
+
+def test_smollm2_plays_a_calculator_episode(tmp_path):
+    """The prompt shows one call, since a model this small rarely makes one by itself."""
+    shown = '<tool_call>{"name": "calculator", "arguments": {"expression": "2 * 3"}}</tool_call>'
+    chat = [("user", "What is 2 * 3?"), ("assistant", shown), ("tool", "6"), ("assistant", "6")]
+    chat.append(("user", "What is 17 * 23?"))
+    row = {"prompt": [{"role": role, "content": text} for role, text in chat], "answer": "391"}
+    settings = {"model.name": SMOL, "model.compute_dtype": "float32", "task.tools": "calculator"}
+    settings |= {"rollout.prompts_per_step": 1, "rollout.group_size": 4, "rollout.temperature": 0.5}
+    settings |= {"rollout.max_new_tokens": 60, "eval.every": 0, "mesh.fsdp": 1}
+    setup = prepare(resolve(presets.files(), settings), examples=[row])
+    policy = warmed_state(setup).policy
+    batch, _, _ = setup.collector.collect(policy, 1, 0, Curriculum(setup.config.curriculum, {}))
+    print(*batch.text, batch.score, sep="\n---\n")
+    assert any("tool\n391\nassistant" in text for text in batch.text)
+    expected = their_logp(SMOL, batch.prompt_tokens, batch.group, batch.tokens, temperature=0.5)
+    np.testing.assert_allclose(batch.old_logp, expected * batch.sampled, atol=1e-3)

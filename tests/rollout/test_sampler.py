@@ -9,7 +9,8 @@ from grpo_jax.models import sharding, weights
 from grpo_jax.models.tokenizer import WordTokenizer
 from grpo_jax.models.transformer import Transformer
 from grpo_jax.rollout import decoding
-from grpo_jax.rollout.sampler import FINISHES, Sampler, Sampling
+from grpo_jax.rollout.sampler import Sampler
+from grpo_jax.rollout.samples import FINISHES, Sampling
 from tests.support import ARCHITECTURE, mesh_of, naive_logp, random_weights
 
 MODEL, WEIGHTS = Transformer(ARCHITECTURE), random_weights()
@@ -70,7 +71,7 @@ def test_dropping_finished_rows_changes_no_rollout(monkeypatch):
     assert narrowed == [(3, 2)]
     assert_same_rollouts(dropped, sample(Sampling(70, 2.0), mesh=mesh_of(1, 2, 2)))
     assert len(narrowed) == 2
-    monkeypatch.setattr("grpo_jax.rollout.sampler.NARROW_FROM", 1000)
+    monkeypatch.setattr("grpo_jax.rollout.samples.NARROW_FROM", 1000)
     assert_same_rollouts(dropped, sample(Sampling(70, 2.0)))
 
 

@@ -5,7 +5,7 @@ import pytest
 from grpo_jax.rollout.collect import EVALUATION
 from grpo_jax.training import evaluation
 from grpo_jax.training.config import EvalConfig
-from grpo_jax.training.loop import new_state
+from grpo_jax.training.start import new_state
 from tests.support import tiny_setup
 
 

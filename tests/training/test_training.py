@@ -10,7 +10,8 @@ import pytest
 from grpo_jax import UsageError
 from grpo_jax.recipes import RECIPES
 from grpo_jax.records.run import RunDirectory
-from grpo_jax.training import checkpoints, loop, update
+from grpo_jax.training import checkpoints, update
+from grpo_jax.training.start import new_state
 from grpo_jax.training.trained import evaluate_run
 from tests.support import batches, logs, naive_logp, tiny_setup, train_tiny, varied
 
@@ -78,7 +79,7 @@ def test_the_warm_start_is_cross_entropy_on_the_demonstrations(monkeypatch):
         return grads, sums
 
     monkeypatch.setattr(update.Learner, "gradient", spy)
-    loop.new_state(setup)
+    new_state(setup)
     examples, tokenizer = setup.task.draw(2**32, 0, 8), setup.source.tokenizer
     prompts = tokenizer.encode([e.prompt for e in examples], add_special=False)
     targets = tokenizer.encode([e.demonstration for e in examples], add_special=False)
@@ -178,7 +179,7 @@ def test_the_best_checkpoint_is_chosen_on_validation_and_kept(tmp_path):
 def test_lora_keeps_no_second_copy_of_the_weights(tmp_path):
     settings = QUIET | {"loss.kl_coef": 0.1, "warm_start.steps": 0}
     full = tiny_setup(settings)
-    size = 4 * sum(x.size for x in jax.tree.leaves(loop.new_state(full).policy))
+    size = 4 * sum(x.size for x in jax.tree.leaves(new_state(full).policy))
     sizes = train_tiny(tmp_path, settings | {"model.lora_rank": 2}, rewards=[varied])
     assert sizes["bytes_per_device"]["reference"] == 0
     assert sizes["bytes_per_device"]["optimizer"] < size / 4

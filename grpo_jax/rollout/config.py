@@ -1,0 +1,51 @@
+"""The `rollout.*` settings."""
+
+import dataclasses
+
+from grpo_jax.errors import UsageError
+from grpo_jax.rollout.samples import Sampling
+from grpo_jax.settings import check, setting
+
+
+@dataclasses.dataclass(frozen=True)
+class RolloutConfig:
+    prompts_per_step: int = setting(8, "Groups in a step's batch.", least=1)
+    group_size: int = setting(8, "Rollouts of each prompt; 1 only with a critic.", least=1)
+    max_new_tokens: int = setting(256, "The longest completion, with its stop token.", least=1)
+    temperature: float = setting(1.0, "Of sampling, and of the trained probabilities.", least=0)
+    top_p: float = setting(1.0, "Sample from the likeliest tokens of this mass.", least=0, most=1)
+    stop_strings: tuple[str, ...] = setting((), "Texts that end a rollout, and stay part of it.")
+    ignore_stop: bool = setting(False, "Sample to full length, for benchmarks.")
+    flat_groups: str = setting(
+        "keep",
+        "Groups whose rollouts all score the same stay in the denominators (keep), leave (skip), "
+        "are replaced by new prompts (resample), or get more rollouts (extend).",
+        choices=("keep", "skip", "resample", "extend"),
+    )
+    flat_on: str = setting(
+        "reward",
+        "Judge flatness on the shaped reward, or on the first raw component.",
+        choices=("reward", "correctness"),
+    )
+    max_rounds: int = setting(4, "The most sampling rounds in a step.", least=1)
+    staleness: int = setting(0, "Sample with the weights of so many steps ago.", least=0)
+    step_delimiter: str = setting("\n", "A token that holds this text ends a reasoning step.")
+    step_tokens: int = setting(0, "A step also ends after so many tokens; 0 never.", least=0)
+    score_twice: bool = setting(False, "Score every rollout again, to measure a judge's noise.")
+    wave_size: int | None = setting(
+        None, "The most rollouts decoded at once; unset fits them to memory.", least=1
+    )
+
+    def __post_init__(self) -> None:
+        check(self)
+        for name in ("temperature", "top_p"):
+            if getattr(self, name) == 0:
+                raise UsageError(f"{name} must be above 0, or a group's rollouts are all the same")
+        if not all(self.stop_strings):
+            raise UsageError("stop_strings must not hold an empty string")
+
+    @property
+    def sampling(self) -> Sampling:
+        return Sampling(
+            self.max_new_tokens, self.temperature, self.top_p, self.ignore_stop, self.stop_strings
+        )

@@ -1,0 +1,104 @@
+"""Scores a batch's rollouts. Each host scores its share of the groups, and all get every score."""
+
+import dataclasses
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from grpo_jax import hosts
+from grpo_jax.records.batch import objects
+from grpo_jax.rollout.steps import Steps
+from grpo_jax.tasks import Scorer, Task
+from grpo_jax.tasks.process import StepScorer
+from grpo_jax.tasks.scoring import Rollouts
+
+
+def grade(
+    task: Task, scorer: Scorer, rollouts: Rollouts, size: int, *, twice: bool
+) -> tuple[dict[str, Any], dict[str, float]]:
+    """Returns the `Batch` fields that hold scores, and what reward functions logged."""
+
+    def own_share() -> dict[str, Any]:
+        own = rollouts.take(_own_rows(rollouts, size))
+        scores, *again = (
+            scorer.score(
+                own.examples,
+                own.completions,
+                own.completion_ids,
+                step=own.state.global_step,
+                max_steps=own.state.max_steps,
+                episodes=own.episodes,
+            )
+            for _ in range(1 + twice)
+        )
+        columns, answers = dict(scores.extras), list(own.completions)
+        if any(errors := [episode and episode.error for episode in own.episodes]):
+            columns["error"] = errors
+        for row, episode in enumerate(own.episodes):
+            if episode and not task.stages[own.examples[row].task].tools:
+                answers[row] = " ".join(episode.actions)  # the answer is all that was done
+        extras = [
+            json.dumps(dict(zip(columns, values, strict=True)), default=str)
+            for values in zip(*columns.values(), strict=True)
+        ]
+        return {
+            "rewards": scores.values.tolist(),
+            "rescored": again[0].values.tolist() if again else [],
+            "extra": extras or [None] * len(scores.values),
+            "answer": list(map(task.vote_key, own.examples, answers)),
+            "metrics": scores.metrics,
+        }
+
+    shares = hosts.from_all(own_share)
+
+    def joined(name: str) -> list[Any]:
+        return [item for share in shares for item in share[name]]
+
+    fields = {
+        "answer": objects(joined("answer")),
+        "rewards": np.array(joined("rewards"), np.float32),
+        "extra": objects(joined("extra")),
+        "rescored": np.array(joined("rescored"), np.float32) if twice else None,
+    }
+    logged = [share["metrics"] for share in shares]
+    return fields, {
+        name: float(np.mean([part[name] for part in logged if name in part]))
+        for name in dict.fromkeys(joined("metrics"))
+    }
+
+
+def grade_steps(
+    scorer: StepScorer,
+    steps: Steps,
+    rollouts: Rollouts,
+    turn_ends: Sequence[list[int]],
+    size: int,
+    real: np.ndarray,
+) -> np.ndarray:
+    """Returns `Batch.step_rewards`. An episode's steps are its turns."""
+    episodes = rollouts.episodes or [None] * len(real)
+
+    def own_share() -> list[tuple[int, list[int], list[float | None]]]:
+        split = {
+            row: (turn_ends[row], episode.actions)
+            if (episode := episodes[row])
+            else steps.split(rollouts.completion_ids[row])
+            for row in _own_rows(rollouts, size)
+            if not ((episode := episodes[row]) and episode.error)
+        }
+        own = dataclasses.replace(rollouts.take(list(split)), steps=[t for _, t in split.values()])
+        scores = scorer.score_steps(own) if split else []
+        return [(row, split[row][0], list(s)) for row, s in zip(split, scores, strict=True)]
+
+    rewards = np.where(real, np.nan, 0).astype(np.float32)
+    for share in hosts.from_all(own_share):
+        for row, lasts, scores in share:
+            rewards[row, lasts] = np.array(scores, float)
+    return rewards
+
+
+def _own_rows(rollouts: Rollouts, size: int) -> range:
+    own = hosts.share(len(rollouts.examples) // size)
+    return range(own.start * size, own.stop * size)

@@ -1,0 +1,111 @@
+"""A checkpoint with a scalar head, as the reward of an outcome or of each step."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from grpo_jax.errors import UsageError
+from grpo_jax.models import sharding, weights
+from grpo_jax.models.precision import resolve_dtype
+from grpo_jax.models.source import open_scoring_model, read_json
+from grpo_jax.models.transformer import Transformer, Weights
+from grpo_jax.rollout import trees
+from grpo_jax.rollout.layout import Packer
+from grpo_jax.rollout.scoring import batch_values
+from grpo_jax.tasks import Example
+from grpo_jax.tasks.example import as_messages
+from grpo_jax.tasks.scoring import Outcome, Rollouts
+
+_ROW_TOKENS, _ROW_ROLLOUTS = 2048, 64
+
+
+class RewardModel:
+    """Reads text through its own tokenizer and template. Its weights load on first use.
+
+    A head with one label gives its output, and one with two the probability of the second. Text
+    that is too long for the model stays unscored.
+    """
+
+    def __init__(self, name: str, compute_dtype: str = "auto") -> None:
+        self.name, self._dtype = name.rstrip("/").rpartition("/")[2], compute_dtype
+        self._source = source = open_scoring_model(name)
+        self._head, self._labels = weights.read_head(source)
+        self.version = source.fingerprint()
+        assert source.folder is not None
+        self._pad = read_json(source.folder / "config.json").get("pad_token_id")
+
+    def check(self, example: Example) -> None:
+        self._encode(example, [])
+
+    def start(self, rollouts: Rollouts) -> Callable[[], Outcome]:
+        """Reads the head where Transformers does: at the last token that is not padding."""
+        examples = enumerate(rollouts.examples)
+        texts = [self._encode(example, rollouts.replies(row)) for row, example in examples]
+        lasts = [np.flatnonzero(np.not_equal(ids, self._pad))[-1:].tolist() for ids in texts]
+        return lambda: Outcome([next(iter(scores), None) for scores in self._score(texts, lasts)])
+
+    def score_steps(self, rollouts: Rollouts) -> list[list[float | None]]:
+        """Reads the head at each step's last token, in one pass over the rollout."""
+        texts, lasts = [], []
+        for row, (example, steps) in enumerate(zip(rollouts.examples, rollouts.steps, strict=True)):
+            pieces = [{"role": "assistant", "content": step} for step in steps]
+            if rollouts.episodes and rollouts.episodes[row]:
+                pieces = rollouts.replies(row)
+            tokens, ends = self._encode(example, []), []
+            contents = [piece["content"] for piece in pieces]
+            encoded = self._source.tokenizer.encode(contents, add_special=False)
+            for piece, ids in zip(pieces, encoded, strict=True):
+                tokens += ids
+                ends += [len(tokens) - 1] * (piece["role"] == "assistant")
+            texts.append(tokens)
+            lasts.append(ends)
+        return self._score(texts, lasts)
+
+    def _encode(self, example: Example, replies: list[dict[str, Any]]) -> list[int]:
+        """The prompt with its replies; without any, up to where a reply begins."""
+        tokenizer = self._source.tokenizer
+        if tokenizer.chat_template:
+            text = tokenizer.chat([*as_messages(example.prompt), *replies], {}, whole=bool(replies))
+        elif isinstance(example.prompt, str):
+            text = example.prompt + "".join(reply["content"] for reply in replies)
+        else:
+            raise UsageError(
+                f"{example.where}: the prompt is a list of messages, but the reward model "
+                f"{self.name} has no chat template"
+            )
+        return tokenizer.encode([text], add_special=not tokenizer.chat_template)[0]
+
+    @functools.cached_property
+    def _loaded(self) -> tuple[Transformer, Weights, Packer]:
+        """On this host's devices alone, since each host scores other rollouts."""
+        a = self._source.architecture
+        mesh = sharding.make_mesh(sharding.MeshConfig(), jax.local_devices())
+        dtype = resolve_dtype(self._dtype, a.width)
+        return (
+            Transformer(a, dtype, activations=sharding.rows(mesh)),
+            {"params": weights.initial_params(self._source, mesh, 0, dtype), "head": self._head},
+            Packer(sharding.row_shards(mesh), _ROW_TOKENS, _ROW_ROLLOUTS),
+        )
+
+    def _score(
+        self, texts: Sequence[list[int]], places: Sequence[list[int]]
+    ) -> list[list[float | None]]:
+        model, variables, packer = self._loaded
+        fits = [len(ids) <= model.architecture.max_positions for ids in texts]
+        texts = [ids if fit and ids else [0] for ids, fit in zip(texts, fits, strict=True)]
+        # The head is read where a next token would be predicted, so one more is made up.
+        span = trees.power_of_two(max(map(len, texts)))
+        tokens = trees.padded([np.array([*ids[1:], 0]) for ids in texts], span)
+        mask = np.zeros(tokens.shape, bool)
+        for row in np.flatnonzero(fits):
+            mask[row, places[row]] = True
+        firsts = [np.array(ids[:1]) for ids in texts]
+        packed = packer.pack(firsts, np.arange(len(texts)), tokens, mask)
+        values = batch_values(model, variables, packed, mask)
+        if self._labels == 2:
+            values = (1 + np.tanh(values / 2)) / 2
+        rows = zip(values, places, fits, strict=True)
+        return [row[at].tolist() if fit else [None] * len(at) for row, at, fit in rows]

@@ -1,0 +1,188 @@
+"""Each method beyond one-shot GRPO, through the one trainer."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from grpo_jax import UsageError
+from grpo_jax.cli.main import main
+from grpo_jax.records.run import RunDirectory
+from grpo_jax.study.audit import verify
+from grpo_jax.tasks import TaskConfig, load_task
+from grpo_jax.training.start import new_state
+from tests.support import (
+    assert_trees_close,
+    batches,
+    history,
+    logs,
+    random_like,
+    tiny_flags,
+    tiny_setup,
+    train_tiny,
+    varied,
+)
+
+QUIET = {"eval.every": 0, "checkpoint.every": 0}
+EPISODES = {"task.environment": "maze", "episode.turn_tokens": 1, "shaping.malformed": 0.1}
+MODES = {
+    "resample": {"rollout.flat_groups": "resample"},
+    "extend": {"rollout.flat_groups": "extend", "rollout.flat_on": "correctness"},
+    "curriculum": {
+        "task.train_size": 6,
+        "curriculum.retire_after": 1,
+        "curriculum.favor_middle": 1,
+    },
+    "episodes": EPISODES | {"process.rewards": "environment", "shaping.length_turns": 0.1},
+    "process": {"process.rewards": "maze", "rollout.step_tokens": 1},
+    "tree": {"tree.depth": 1, "advantage.estimator": "tree", "rollout.step_tokens": 2},
+    "critic": {"recipe": "ppo", "shaping.kl_coef": 0.05, "update.minibatches": 2},
+    "refresh": {"loss.kl_coef": 0.1, "reference.refresh_every": 3},
+    "stale": {"rollout.staleness": 2},
+}
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_method_resumes_exactly_and_verifies(tmp_path, mode):
+    for name, steps in [("whole", 6), ("parts", 4), ("parts", 6)]:
+        train_tiny(tmp_path / name, MODES[mode] | {"steps": steps})
+    assert history(tmp_path / "parts") == history(tmp_path / "whole")
+    assert verify(RunDirectory(tmp_path / "parts")).problems == []
+    assert any(batch.advantage.any() for batch in batches(tmp_path / "parts"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", MODES)
+def test_a_method_is_the_same_on_four_devices(tmp_path, mode):
+    settings = MODES[mode] | QUIET | {"optimizer.name": "sgd", "optimizer.learning_rate": 0.02}
+    train_tiny(tmp_path / "one", settings)
+    train_tiny(tmp_path / "four", settings | {"mesh.fsdp": 2, "mesh.tensor": 2})
+    for one, four in zip(batches(tmp_path / "one"), batches(tmp_path / "four"), strict=True):
+        np.testing.assert_array_equal(one.tokens, four.tokens)
+        np.testing.assert_allclose(one.advantage, four.advantage, atol=2e-3)
+    for one, four in zip(logs(tmp_path / "one"), logs(tmp_path / "four"), strict=True):
+        for name in ("loss", "grad_norm", "value_loss"):
+            assert one.get(name) == pytest.approx(four.get(name), rel=2e-3, abs=1e-4)
+
+
+@pytest.mark.parametrize("settings", [{}, {"model.lora_rank": 2}])
+def test_the_critics_values_and_gradient_are_those_of_a_plain_pass(tmp_path, settings):
+    settings = settings | QUIET | {"recipe": "ppo", "update.microbatch_tokens": 128, "steps": 2}
+    summary = train_tiny(tmp_path, settings, rewards=[varied])
+    batch, setup = batches(tmp_path)[-1], tiny_setup(settings)
+    state = new_state(setup)
+    assert summary["bytes_per_device"]["critic"] > summary["bytes_per_device"]["optimizer"]
+    state.critic = random_like(state.critic)
+    whole = np.concatenate([np.stack(batch.prompt_tokens)[batch.group], batch.tokens], axis=1)
+
+    def values_of(critic):
+        def attend(q, k, v, layer):
+            return jax.nn.dot_product_attention(q, k, v, scale=1.0, is_causal=True)
+
+        positions = np.broadcast_to(np.arange(whole.shape[1]), whole.shape)
+        hidden, _ = setup.critic.model.apply(state.base | critic, whole, positions, attend)
+        return (hidden @ critic["head"]["scale"] + critic["head"]["bias"])[:, -9:-1]
+
+    def loss(critic):
+        values = values_of(critic)
+        clipped = jnp.clip(values, batch.values - 0.2, batch.values + 0.2)
+        errors = jnp.maximum((values - batch.returns) ** 2, (clipped - batch.returns) ** 2)
+        return jnp.sum(errors * batch.mask) / batch.mask.sum() / 2
+
+    expected = jax.jit(values_of)(state.critic) * batch.mask
+    np.testing.assert_allclose(setup.critic.values(state, batch), expected, atol=1e-4)
+    grads, _ = setup.critic.gradient(state, batch)
+    assert_trees_close(grads, jax.jit(jax.grad(loss))(state.critic), 1e-4)
+
+
+def test_stale_rollouts_come_from_older_weights_and_ratios_follow_the_setting(tmp_path):
+    settings = QUIET | {"optimizer.learning_rate": 1e-2, "rollout.staleness": 2}
+    train_tiny(tmp_path / "still", settings | {"optimizer.learning_rate": 0.0}, rewards=[varied])
+    for old in ("sampler", "current"):
+        train_tiny(tmp_path / old, settings | {"update.old_policy": old}, rewards=[varied])
+    pairs = zip(batches(tmp_path / "still"), batches(tmp_path / "sampler"), strict=True)
+    assert [np.array_equal(a.old_logp, b.old_logp) for a, b in pairs] == [True] * 3 + [False]
+    sampler, current = logs(tmp_path / "sampler")[-1], logs(tmp_path / "current")[-1]
+    assert sampler["sampler_gap"] < 1e-5 < current["sampler_gap"]
+    assert sampler["clip_fraction"] > 0 == current["clip_fraction"]
+
+
+@pytest.mark.parametrize("rank", [0, 2])
+def test_a_refreshed_reference_is_the_policy_again(tmp_path, rank):
+    settings = {"loss.kl_coef": 0.1, "reference.refresh_every": 2, "model.lora_rank": rank}
+    train_tiny(tmp_path, QUIET | settings | {"warm_start.steps": 0}, rewards=[varied])
+    assert [line["kl"] > 1e-8 for line in logs(tmp_path)] == [False, True, False, True]
+
+
+def test_a_rollout_budget_ends_the_run_and_may_grow(tmp_path):
+    settings = {"steps": 50, "rollout.flat_groups": "resample", "eval.every": 50}
+    for budget in (100, 100, 200):
+        summary = train_tiny(tmp_path, settings | {"max_rollouts": budget})
+        totals = [line["total_rollouts"] for line in logs(tmp_path)]
+        assert totals[-2] < budget <= totals[-1] == summary["rollouts"]
+        assert summary["eval"]["step"] == len(totals)
+        assert verify(RunDirectory(tmp_path)).problems == []
+
+
+def test_a_users_step_scorer_gets_the_steps_and_its_faults_are_named(tmp_path):
+    file = tmp_path / "steps.py"
+    file.write_text(
+        "def downs(steps, **_): return [[s.count('down') for s in each] for each in steps]\n"
+        "def short(steps): return [[] for _ in steps]\n"
+    )
+    settings = QUIET | {"rollout.step_tokens": 2, "steps": 1}
+    train_tiny(tmp_path / "good", settings | {"process.rewards": f"{file}:downs"})
+    (batch,) = batches(tmp_path / "good")
+    downs = [text.count("down") for text in batch.text]
+    np.testing.assert_array_equal(np.nansum(batch.step_rewards, axis=1), downs)
+    assert np.isnan(batch.step_rewards[batch.length > 1, 0]).all()
+    with pytest.raises(UsageError, match=r"short returned 0 rewards for \d steps"):
+        train_tiny(tmp_path / "bad", settings | {"process.rewards": f"{file}:short"})
+
+
+def test_a_curriculum_that_has_retired_everything_says_so(tmp_path, capsys):
+    settings = QUIET | {"task.train_size": 4, "curriculum.retire_after": 1}
+    train_tiny(tmp_path, settings, rewards=[lambda completions, **_: [1.0] * len(completions)])
+    assert "retired every prompt" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"tree.depth": 2}, "two or more whole trees"),
+        ({"tree.depth": 1}, "rollout.step_tokens"),
+        (EPISODES | {"tree.depth": 1}, "episodes cannot fork"),
+        ({"advantage.estimator": "tree"}, "needs a tree.depth"),
+        ({"advantage.estimator": "gae"}, "recipe=ppo sets all three"),
+        ({"process.rewards": "mase"}, "process.rewards: 'mase' is none of"),
+        ({"process.rewards": "environment"}, "needs task.environment"),
+        ({"task.rewards": "model:/nowhere"}, "task.rewards: /nowhere is not a folder"),
+        ({"task.maze_hidden": True}, "needs task.environment"),
+    ],
+)
+def test_settings_that_cannot_work_are_refused(settings, message):
+    with pytest.raises(UsageError, match=message):
+        tiny_setup(settings)
+
+
+def test_difficulty_writes_the_prompts_that_can_teach(tmp_path, capsys):
+    rewards, target = tmp_path / "rewards.py", tmp_path / "kept.jsonl"
+    # Of each prompt's four samples, 0, 1, 2 and 4 are right in turn.
+    rewards.write_text(
+        "def fixed(prompts):\n"
+        "    return [float(i % 4 < (0, 1, 2, 4)[i // 4 % 4]) for i in range(len(prompts))]\n"
+    )
+    flags = tiny_flags({"task.rewards": f"{rewards}:fixed"})
+    command = ["difficulty", *flags, "--samples=4", "--limit=8", f"--to={target}"]
+    assert main(command) == 0
+    rows = [line.split() for line in capsys.readouterr().out.splitlines()]
+    # Of the 6 pairs of 4 samples, 3 are mixed with one success and 4 with two.
+    assert ["2", "29%", "58%"] in rows
+    assert ["4", "50%", "100%"] in rows
+    kept = load_task(TaskConfig(train_file=str(target)), hold_out=False).train
+    first = tiny_setup().task.train[:8]
+    assert [(e.id, e.answer) for e in kept] == [
+        (first[i].id, first[i].answer) for i in (1, 2, 5, 6)
+    ]
+    assert [float(e.columns["pass_rate"]) for e in kept] == [0.25, 0.5, 0.25, 0.5]
+    assert main(command) == 2
