@@ -3,12 +3,14 @@
 import ctypes
 import importlib.metadata
 import importlib.util
+import mmap
 import os
 import platform
 from pathlib import Path
 
 # glibc's mallopt parameters.
 _TRIM_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -4, -8
+_MADV_HUGEPAGE = 14
 
 
 def tune_process() -> None:
@@ -18,7 +20,22 @@ def tune_process() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         for parameter, value in ((_ARENA_MAX, 1), (_MMAP_MAX, 0), (_TRIM_THRESHOLD, -1)):
             mallopt(parameter, value)
+        _use_huge_pages()
     tune_compiler()
+
+
+def _use_huge_pages() -> None:
+    """Grows the heap's address range, which takes no memory, and asks for huge pages in it.
+
+    That saves most page faults, and speeds up reading the weights.
+    """
+    libc, page = ctypes.CDLL(None), mmap.PAGESIZE
+    libc.malloc.restype = ctypes.c_void_p
+    size = os.sysconf("SC_PHYS_PAGES") // 2 * page
+    if start := libc.malloc(ctypes.c_size_t(size)):
+        aligned = ctypes.c_void_p(start + -start % page)
+        libc.madvise(aligned, ctypes.c_size_t(size - page), _MADV_HUGEPAGE)
+        libc.free(ctypes.c_void_p(start))
 
 
 def tune_compiler() -> None:

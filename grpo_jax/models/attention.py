@@ -61,7 +61,7 @@ def plan(positions: jax.Array, end: jax.Array, max_depth: int) -> Plan:
     """Lists each block's keys, given tokens' depths[R, L], which are all below `max_depth`."""
     rows, length = positions.shape
     shallow = max_depth <= BLOCK
-    block = BLOCK // 4 if shallow else BLOCK
+    block = BLOCK // (4 if shallow else 2 if max_depth <= 32 * BLOCK else 1)
     chunk = block + -(-max_depth // 8) * 8 if shallow else BLOCK
     slots = -(-(block + max_depth) // chunk) * chunk
     index = jnp.arange(length)
@@ -144,8 +144,11 @@ def _backward(
     d_out = _blocked(d_out, q.shape[1], q.shape[2])
     centre = jnp.sum(d_out * out, axis=-1, keepdims=True)
 
-    def scatter(total: jax.Array, i: jax.Array, weights: jax.Array, x: jax.Array) -> jax.Array:
-        part = batched_product(weights, x, dtype, (-2, -2)).swapaxes(2, 3)
+    # Transposed for real: a CPU has no fast kernel for a product that contracts both row axes.
+    q_t, d_out_t = jax.lax.optimization_barrier((q.swapaxes(3, 4), d_out.swapaxes(3, 4)))
+
+    def scatter(total: jax.Array, i: jax.Array, weights: jax.Array, x_t: jax.Array) -> jax.Array:
+        part = batched_product(x_t, weights, dtype).transpose(0, 1, 4, 2, 3)
         add = jax.vmap(lambda row, at, new: row.at[at].add(new, mode="promise_in_bounds"))
         return add(total, where.keys[i], part)
 
@@ -155,7 +158,7 @@ def _backward(
         p = jnp.exp(scores - log_mass)
         d_scores = p * (batched_product(d_out, values, dtype, (-1, -1)) - centre)
         dq += batched_product(d_scores, keys, dtype)
-        return dq, scatter(dk, i, d_scores, q), scatter(dv, i, p, d_out)
+        return dq, scatter(dk, i, d_scores, q_t), scatter(dv, i, p, d_out_t)
 
     dq, dk, dv = _over_chunks(where, step, tuple(map(jnp.zeros_like, (q, k, v))))
     return _unblocked(dq, k.shape[1]), dk, dv, None

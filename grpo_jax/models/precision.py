@@ -6,6 +6,7 @@ over layers six times slower; integers are sliced as they are. Elsewhere the cas
 """
 
 import functools
+from collections.abc import Sequence
 from pathlib import Path
 
 import jax
@@ -86,25 +87,45 @@ def _precision(dtype: str) -> str | None:
     return "highest" if dtype == "float32" else None
 
 
+def _row_major(x: jax.Array) -> jax.Array:
+    return with_layout_constraint(x, Layout((0, 1)))
+
+
+def thin_linear(
+    x: jax.Array, weights: Sequence[jax.Array], index: jax.Array | int, dtype: str
+) -> jax.Array:
+    """Returns a few rows x[N, in] times weights[index][out, in] transposed, as a CPU does it best.
+
+    With few rows, reading the weight is the cost. So it is the left operand, which the kernels do
+    not repack, and is chosen by a branch, since a slice of a stack would be a copy.
+    """
+
+    def times(weight: jax.Array, columns: jax.Array) -> jax.Array:
+        a, b = operand(weight, dtype), operand(columns, dtype)
+        return _row_major(jnp.dot(a, b, preferred_element_type=jnp.float32))
+
+    branches = [functools.partial(times, weight) for weight in weights]
+    return jax.lax.switch(index, branches, _row_major(stored(x, dtype).T)).T
+
+
 def outer_sum(dy: jax.Array, x: jax.Array, dtype: str) -> jax.Array:
     """A weight's gradient[out, in], from dy[N, out] and x[N, in].
 
-    A CPU's fast kernels need the left operand contiguous in N. Left to itself, XLA folds the
+    A CPU's bfloat16 kernels need the left operand contiguous in N. Left to itself, XLA folds the
     transpose into a float32 product that takes three times as long.
     """
-
-    def transposed(a: jax.Array) -> jax.Array:
-        return with_layout_constraint(a.T, Layout((0, 1)))
 
     def transposed_first(dy: jax.Array, x: jax.Array) -> jax.Array:
         (rows, outputs), inputs = dy.shape, x.shape[1]
         if rows * outputs <= (rows + 2 * outputs) * inputs:
-            return product("on,ni->oi", transposed(stored(dy, dtype)), x, dtype)
+            return product("on,ni->oi", _row_major(stored(dy, dtype).T), x, dtype)
         # Fewer bytes move if x and the result are transposed instead.
-        flipped = product("in,no->io", transposed(stored(x, dtype)), dy, dtype)
-        return with_layout_constraint(flipped, Layout((0, 1))).T
+        flipped = product("in,no->io", _row_major(stored(x, dtype).T), dy, dtype)
+        return _row_major(flipped).T
 
     direct = functools.partial(product, "no,ni->oi", dtype=dtype)
+    if dtype == "float32":
+        return direct(dy, x)
     return jax.lax.platform_dependent(dy, x, cpu=transposed_first, default=direct)
 
 

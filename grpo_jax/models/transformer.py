@@ -14,15 +14,17 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding
 
 from grpo_jax.models.architecture import Architecture
-from grpo_jax.models.precision import linear, operand, stored
+from grpo_jax.models.precision import linear, operand, stored, thin_linear
 from grpo_jax.models.sharding import pinned
 
 # {"params": ...}, with {"lora": ...} for adapters and {"head": ...} for a scalar output beside it.
+# For decoding on a CPU, {"unstacked": ...} may hold each layer's matrices as arrays of their own.
 Weights = dict[str, Any]
 # (q[A, N, heads, d], k[A, N, kv_heads, d], v, layer index) -> [A, N, heads, d]
 Attend = Callable[[jax.Array, jax.Array, jax.Array, jax.Array], jax.Array]
 KeysValues = tuple[jax.Array, jax.Array]
 
+FEW_ROWS = 64  # up to which the "unstacked" matrices are used
 _NORMAL = nn.initializers.normal(0.02)
 
 
@@ -35,9 +37,13 @@ class Linear(nn.Module):
     lora_scale: float
 
     @nn.compact
-    def __call__(self, x: jax.Array) -> jax.Array:
+    def __call__(self, x: jax.Array, layer: jax.Array, unstacked: Any) -> jax.Array:
         flat = x.reshape(-1, x.shape[-1])
-        y = linear(flat, self.param("weight", _NORMAL, (self.features, x.shape[-1])), self.dtype)
+        weight = self.param("weight", _NORMAL, (self.features, x.shape[-1]))
+        if unstacked:
+            y = thin_linear(flat, unstacked[self.name], layer, self.dtype)
+        else:
+            y = linear(flat, weight, self.dtype)
         if self.has_variable("lora", "down"):
             low = linear(flat, self.get_variable("lora", "down"), self.dtype)
             y += linear(self.lora_scale * low, self.get_variable("lora", "up"), self.dtype)
@@ -70,15 +76,15 @@ class Block(nn.Module):
 
     @nn.compact
     def __call__(
-        self, x: jax.Array, layer: jax.Array, rope: tuple[jax.Array, jax.Array]
+        self, x: jax.Array, layer: jax.Array, rope: tuple[jax.Array, jax.Array], unstacked: Any
     ) -> tuple[jax.Array, KeysValues]:
         a = self.architecture
 
         def project(name: str, inputs: jax.Array, features: int, use_bias: bool) -> jax.Array:
             apply = Linear(features, use_bias, self.dtype, self.lora_scale, name=name)
             if name in ("o_proj", "down_proj"):
-                return apply(pinned(inputs, self.inner))
-            return pinned(apply(inputs), self.inner)
+                return apply(pinned(inputs, self.inner), layer, unstacked)
+            return pinned(apply(inputs, layer, unstacked), self.inner)
 
         def heads(name: str, inputs: jax.Array, count: int) -> jax.Array:
             flat = project(name, inputs, count * a.head_size, a.qkv_bias)
@@ -102,9 +108,19 @@ class Block(nn.Module):
         return x, (stored(k, self.dtype), stored(v, self.dtype))
 
 
-@jax.checkpoint  # keeps two arrays for the backward pass instead of five
+@jax.custom_vjp
 def _gated(gate: jax.Array, up: jax.Array) -> jax.Array:
-    return jax.nn.silu(gate) * up
+    """silu(gate) * up, in one pass, keeping two arrays for the backward pass instead of five."""
+    return gate * up / (1 + jnp.exp(-gate))
+
+
+def _gated_backward(saved: tuple[jax.Array, jax.Array], d: jax.Array) -> tuple[jax.Array, ...]:
+    gate, up = saved
+    share = jax.nn.sigmoid(gate)
+    return d * up * share * (1 + gate * (1 - share)), d * gate * share
+
+
+_gated.defvjp(lambda gate, up: (_gated(gate, up), (gate, up)), _gated_backward)
 
 
 class Transformer(nn.Module):
@@ -147,10 +163,11 @@ class Transformer(nn.Module):
             nn.remat(Block, prevent_cse=False) if self.remat else Block,
             variable_axes={"params": 0, "lora": 0},
             split_rngs={"params": True},
-            in_axes=(0, nn.broadcast),
+            in_axes=(0, nn.broadcast, nn.broadcast),
             check_constancy_invariants=False,
         )(a, self.dtype, self.lora_scale, self.activations, self.inner, attend, name="layers")
-        x, cache = stack(x, jnp.arange(a.layers), (jnp.cos(angles), jnp.sin(angles)))
+        unstacked = self.variables.get("unstacked") if tokens.size <= FEW_ROWS else None
+        x, cache = stack(x, jnp.arange(a.layers), (jnp.cos(angles), jnp.sin(angles)), unstacked)
         return RMSNorm(a.norm_eps, name="norm")(x), cache
 
 

@@ -26,6 +26,7 @@ Index = tuple[slice, ...]
 Reader = Callable[[Name, tuple[int, ...], Index], np.ndarray]
 
 _MATRICES = ("weight", "embed_tokens", "lm_head")
+_UNSTACK_FROM = 256  # a narrower model's layer is copied within the processor's cache
 shapes_of = functools.cache(parameter_shapes)
 
 
@@ -113,6 +114,29 @@ def frozen(weights: Any, dtype: str, mesh: Mesh, decoding: bool = False) -> Any:
         return jnp.copy(stored(x, dtype) if path[-1].key in _MATRICES else x)
 
     return constrained(jax.tree.map_with_path(copy, weights), mesh, decoding=decoding)
+
+
+def for_decoding(weights: Weights, dtype: str, mesh: Mesh) -> Weights:
+    """What is trained, as the sampler wants it. It may share buffers with `weights`."""
+    params = weights.get("params")
+    on_one_cpu = mesh.size == 1 and mesh.devices.flat[0].platform == "cpu"
+    if not (on_one_cpu and params and params["embed_tokens"].shape[1] >= _UNSTACK_FROM):
+        return frozen(weights, dtype, mesh, decoding=True)
+    stacks = {name: part["weight"] for name, part in params["layers"].items() if "weight" in part}
+    if dtype != "float32":
+        params = params | frozen({k: v for k, v in params.items() if k != "layers"}, dtype, mesh)
+    return {
+        "params": params,
+        "unstacked": {
+            name: tuple(_layer(stack, i, dtype) for i in range(len(stack)))
+            for name, stack in stacks.items()
+        },
+    }
+
+
+@functools.partial(jax.jit, static_argnames="dtype")
+def _layer(stack: jax.Array, index: int, dtype: str) -> jax.Array:
+    return stored(stack[index], dtype)
 
 
 def _build(shapes: Any, mesh: Mesh, read: Reader, dtype: str) -> Any:

@@ -15,8 +15,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from grpo_jax.models import sharding
 from grpo_jax.models.attention import HIDDEN, Softmax
-from grpo_jax.models.precision import batched_product, product
-from grpo_jax.models.transformer import KeysValues, Transformer, Weights, forward, output_matrix
+from grpo_jax.models.precision import batched_product, product, thin_linear
+from grpo_jax.models.transformer import FEW_ROWS, KeysValues, Transformer, Weights, forward, output_matrix
 from grpo_jax.rollout import trees
 from grpo_jax.rollout.choice import choose
 from grpo_jax.rollout.scoring import run_trees, take_rows
@@ -212,7 +212,10 @@ def _sample(
     model: Transformer, weights: Weights, rows: Rows, at: jax.Array, rule: Rule
 ) -> tuple[Rows, jax.Array]:
     hidden = rows.hidden.reshape(-1, rows.hidden.shape[-1]) / rule.temperature
-    logits = product("nd,vd->nv", hidden, output_matrix(weights), model.dtype)
+    if "unstacked" in weights and len(hidden) <= FEW_ROWS:
+        logits = thin_linear(hidden, [output_matrix(weights)], 0, model.dtype)
+    else:
+        logits = product("nd,vd->nv", hidden, output_matrix(weights), model.dtype)
     if model.inner is not None:
         logits = sharding.pinned(logits, sharding.by_feature(model.inner.mesh, 2))
     here = (*jnp.indices(at.shape, sparse=True), at) if at.ndim else (slice(None), slice(None), at)

@@ -81,7 +81,7 @@ def power_of_two(n: int) -> int:
 def row_width(tokens: int) -> int:
     """The bucket for a row. Steps are finer where padding costs more than compiling."""
     tokens = max(tokens, 2 * BLOCK)
-    step = power_of_two(tokens) // (1 if tokens <= 256 else 4 if tokens <= 1024 else 8)
+    step = power_of_two(tokens) // (1 if tokens <= 256 else 4 if tokens <= 1024 else 16)
     return -(-tokens // step) * step
 
 

@@ -80,7 +80,6 @@ def _transformation(name: str, numbers: dict[str, Any]) -> optax.GradientTransfo
         momentum = numbers["momentum"]
         direction = optax.identity() if momentum is None else optax.trace(momentum)
     return optax.chain(
-        optax.clip_by_global_norm(numbers["clip"]),
         direction,
         optax.add_decayed_weights(numbers["decay"], _is_matrix),
         optax.scale(-numbers["rate"]),
@@ -97,10 +96,13 @@ def take_step(
     name: str, mesh: Mesh, params: Any, state: Any, grads: Any, numbers: dict[str, Any]
 ) -> tuple[Any, Any, jax.Array]:
     norm = optax.tree.norm(grads)
-    updates, new_state = _transformation(name, numbers).update(grads, state, params)
-    params, state = jax.tree.map(
-        lambda new, old: jnp.where(jnp.isfinite(norm), new, old),
-        (optax.apply_updates(params, updates), new_state),
-        (params, state),
-    )
+    # Optax's clipping divides each entry, which XLA does in a pass over memory of its own.
+    factor = jnp.where(norm > numbers["clip"], numbers["clip"] / norm, 1.0)
+
+    def step(params: Any, state: Any) -> tuple[Any, Any]:
+        clipped = optax.tree.scale(factor, grads)
+        updates, state = _transformation(name, numbers).update(clipped, state, params)
+        return optax.apply_updates(params, updates), state
+
+    params, state = jax.lax.cond(jnp.isfinite(norm), step, lambda *same: same, params, state)
     return constrained(params, mesh), constrained(state, mesh), norm

@@ -58,7 +58,7 @@ class State:
         """The policy as the sampler wants it. Where the base already is so, it is not copied."""
         base = jax.device_put(self.base, weight_shardings(self.base, mesh, decoding=True))
         policy = self.past[0] if stale and self.past else self.policy
-        return base | model_weights.frozen(policy, dtype, mesh, decoding=True)
+        return base | model_weights.for_decoding(policy, dtype, mesh)
 
     def shift_past(self, dtype: str, mesh: Mesh) -> Weights | None:
         """Before a step's updates: keeps the policy, and returns the copy that sampled the step."""
