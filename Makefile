@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: quickstart test lint test-more
+.PHONY: quickstart test lint test-more test-tpu
 
 quickstart: $(VENV)/.installed
 	$(BIN)/grpo-jax sweep --config=quickstart --workdir=runs/quickstart
@@ -21,6 +21,11 @@ lint: $(VENV)/.extra-lint
 # with several processes.
 test-more: $(VENV)/.extra-test $(VENV)/.extra-peers
 	JAX_DISABLE_MOST_OPTIMIZATIONS=0 $(BIN)/pytest -n 2 -m 'peer or slow'
+
+# Compiles the full-scale configs with the TPU compiler, which has an environment of its own.
+test-tpu: $(VENV)/.extra-test
+	$(MAKE) VENV=.venv-tpu .venv-tpu/.extra-tpu
+	TPU_PYTHON=$(CURDIR)/.venv-tpu/bin/python $(BIN)/pytest -m tpu
 
 $(VENV)/.installed: setup.py constraints.txt
 	$(PYTHON) -m venv $(VENV)

@@ -8,17 +8,6 @@ from pathlib import Path
 import pytest
 
 FOLDER = Path(__file__).parents[1] / "experiments" / "benchmarks"
-# A layer has 4 × (8 + 4 + 4 + 8) weights of attention and 3 × 4 × 10 of MLP: 216. The head has 28.
-SHAPE = {
-    "layers": 2,
-    "width": 4,
-    "heads": 2,
-    "kv_heads": 1,
-    "head_size": 4,
-    "mlp_width": 10,
-    "vocab_size": 7,
-}
-FORWARD = 2 * (2 * 216 * (5 + 16 - 4) + 28 * 16)  # 5 prompt tokens, and 4 rollouts of 4
 
 
 @pytest.fixture
@@ -30,7 +19,7 @@ def load(monkeypatch):
 def run(trainer, seconds, dtype=""):
     steps = [
         {"step_seconds": s, "collect_seconds": s / 4, "update_seconds": 3 * s / 4}
-        | {"total_tokens": 16 * number}
+        | {"total_tokens": 16 * number, "model_flops": 600}
         for number, s in enumerate(seconds, 1)
     ]
     times = {"wall_seconds": sum(seconds), "first_step_seconds": seconds[0]}
@@ -39,23 +28,7 @@ def run(trainer, seconds, dtype=""):
 
 def work(load, name, *runs):
     workload = dataclasses.replace(load("workloads").WORKLOADS[name].shrunk(), steps=4)
-    return {
-        "workload": dataclasses.asdict(workload),
-        "architecture": SHAPE,
-        "prompt_tokens": [5] * 4,
-        "runs": runs,
-    }
-
-
-@pytest.mark.parametrize(
-    ("reference", "trained_share", "passes"), [(True, 1.0, 5), (False, 1.0, 4), (False, 0.5, 2.5)]
-)
-def test_flops_by_hand(load, reference, trained_share, passes):
-    sizes = {"prompt_tokens": 5, "new_tokens": 16, "rollouts": 4}
-    counted = load("summary").step_flops(
-        SHAPE, **sizes, reference=reference, trained_share=trained_share
-    )
-    assert counted == passes * FORWARD
+    return {"workload": dataclasses.asdict(workload), "runs": runs}
 
 
 @pytest.mark.parametrize(("name", "seconds"), [("W1", 2), ("W3", 3), ("W4", 109)])
@@ -74,7 +47,7 @@ def test_the_table_compares_with_the_fastest_peer_and_names_failures(load):
         run("trl", [9, 6, 6, 6], "bfloat16"),
         {"trainer": "tunix", "dtype": "float32", "error": "exit status 1"},
     )
-    results = {"machine": "A", "matrix_speed": {"float32": 10.0 * FORWARD}, "workloads": [w1]}
+    results = {"machine": "A", "matrix_speed": {"float32": 1200.0}, "workloads": [w1]}
     lines = [" ".join(line.split()) for line in load("summary").table(results).splitlines()]
     assert "ours 2.000 3.00× 0.500 1.500 16 9.0 - 2.00 25%" in lines
     assert "trl float32 8.000 0.75× 2.000 6.000 16 9.0 - 2.00 -" in lines

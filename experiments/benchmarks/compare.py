@@ -19,7 +19,6 @@ from typing import Any
 
 import processes
 import summary
-from job import Job
 from workloads import WORKLOADS, Workload
 
 HERE = Path(__file__).resolve().parent
@@ -122,17 +121,8 @@ def benchmark(
     path = scratch / "job.json"
     path.write_text(json.dumps(dataclasses.asdict(workload)))
     script_output("prepare.py", path, *(f"{key}={value}" for key, value in settings.items()))
-    job = Job.read(path)
-    lengths, size = [row["length"] for rows in job.rows for row in rows], workload.prompts
     runs: list[dict[str, Any]] = []
-    results["workloads"].append(
-        {
-            "workload": dataclasses.asdict(workload),
-            "architecture": job.architecture,
-            "prompt_tokens": [sum(lengths[i : i + size]) for i in range(0, len(lengths), size)],
-            "runs": runs,
-        }
-    )
+    results["workloads"].append({"workload": dataclasses.asdict(workload), "runs": runs})
     turns = [("ours", "")] if "ours" in args.trainers else []
     for peer in (name for name in args.trainers if name != "ours"):
         turns += [(peer, dtype) for dtype in args.dtypes or peer_dtypes(peer, workload, results)]

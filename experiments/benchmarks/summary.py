@@ -30,28 +30,6 @@ update: the reference pass and the update. tokens: sampled in a step.
 first step: from the start of the process, with an empty compilation cache."""
 
 
-def step_flops(
-    architecture: Record,
-    *,
-    prompt_tokens: float,
-    new_tokens: float,
-    rollouts: int,
-    reference: bool,
-    trained_share: float = 1.0,
-) -> float:
-    """The least arithmetic with the weights that a step needs, at two operations a product.
-
-    A prompt counts once for its group, and a rollout's last token is never an input. Padding,
-    recomputation and attention's own products do not count.
-    """
-    a = architecture
-    attention = 2 * (a["heads"] + a["kv_heads"]) * a["head_size"]
-    body = a["layers"] * a["width"] * (attention + 3 * a["mlp_width"])
-    head = a["width"] * a["vocab_size"]
-    forward = 2 * (body * (prompt_tokens + new_tokens - rollouts) + head * new_tokens)
-    return forward * (1 + reference + 3 * trained_share)  # sampling, reference, update
-
-
 def run_figures(work: Record, run: Record, speed: float) -> Figures:
     """One process's figures. Those of a step leave out the first, which compiles."""
     workload = Workload(**work["workload"])
@@ -59,14 +37,7 @@ def run_figures(work: Record, run: Record, speed: float) -> Figures:
     for index, line in enumerate(run["steps"]):
         later = index % workload.steps > 0
         tokens = line["total_tokens"] - (run["steps"][index - 1]["total_tokens"] if later else 0)
-        flops = step_flops(
-            work["architecture"],
-            prompt_tokens=work["prompt_tokens"][index],
-            new_tokens=tokens,
-            rollouts=workload.prompts * workload.group,
-            reference=workload.kl > 0,
-            trained_share=1.0 if workload.kl else line.get("informative_share", 1.0),
-        )
+        flops = line.get("model_flops", 0)
         steps.append(line | {"tokens": tokens, "flops": flops, "later": later})
     average = statistics.fmean if workload.natural else statistics.median
     figures = {

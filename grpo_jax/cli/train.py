@@ -35,6 +35,7 @@ def run(args: argparse.Namespace) -> int:
 def _train(args: argparse.Namespace) -> int:
     from grpo_jax import hosts
     from grpo_jax.records.run import RunDirectory
+    from grpo_jax.study.runs import read_runs
     from grpo_jax.training.run import train
 
     config, _ = options.load_config(args.config)
@@ -49,6 +50,11 @@ def _train(args: argparse.Namespace) -> int:
         print(f"{'step':>8}", *(f"{name:>18}" for name in names))
         for line in (line for line in lines if line["step"] in shown):
             print(f"{line['step']:>8}", *(f"{line[name]:>18.3f}" for name in names))
+    speed = read_runs(directory.path)[0][0].speed()
+    tokens, share = speed["tokens_per_second"], speed["utilisation"]
+    if tokens > 0:
+        of_peak = f", at {share:.0%} of peak FLOP/s" if share > 0 else ""
+        print(f"The median step ran at {tokens:,.0f} sampled tokens a second{of_peak}.")
     spent = f"{summary['step']} steps and {summary['rollouts']:,} rollouts"
     print(terminal.inert(f"Finished {spent}. For curves: grpo-jax report {directory.path}"))
     return 0

@@ -16,7 +16,14 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from grpo_jax.models import sharding
 from grpo_jax.models.attention import HIDDEN, Softmax
 from grpo_jax.models.precision import batched_product, product, thin_linear
-from grpo_jax.models.transformer import FEW_ROWS, KeysValues, Transformer, Weights, forward, output_matrix
+from grpo_jax.models.transformer import (
+    FEW_ROWS,
+    KeysValues,
+    Transformer,
+    Weights,
+    forward,
+    output_matrix,
+)
 from grpo_jax.rollout import trees
 from grpo_jax.rollout.choice import choose
 from grpo_jax.rollout.scoring import run_trees, take_rows

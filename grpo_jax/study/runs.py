@@ -79,6 +79,19 @@ class Run:
         steps, seconds = (np.append(0, self.training.get(k, ())) for k in ("step", "seconds"))
         return table | {"seconds": np.interp(table["step"], steps, seconds)}
 
+    def speed(self) -> dict[str, float]:
+        """Medians over the steps after the first, without evaluation. NaN where unknown."""
+        names = ("collect_seconds", "update_seconds", "total_tokens", "model_flops")
+        if not all(len(self.training.get(name, ())) > 1 for name in names):
+            return dict.fromkeys(("tokens_per_second", "utilisation"), math.nan)
+        collect, update, tokens, flops = (self.training[name] for name in names)
+        seconds = (collect + update)[1:]
+        peak = number(mapping(self.document.get("devices")).get("peak_flops"))
+        return {
+            "tokens_per_second": float(np.median(np.diff(tokens) / seconds)),
+            "utilisation": float(np.median(flops[1:] / seconds)) / peak,
+        }
+
     def budget(self) -> dict[str, float]:
         """What was spent. A summary is only up to date once its run has finished."""
         if self.finished:
@@ -91,6 +104,7 @@ class Run:
             spent["eval_rollouts"] = float(np.sum(sizes.get("count", 0) * sizes.get("samples", 0)))
         sizes_held = map(number, mapping(self.summary.get("bytes_per_device")).values())
         spent["state_MB"] = sum(sizes_held) / 1e6 or math.nan
+        spent |= self.speed()
         return {"steps": self.step, **spent, "seconds": _last(self.training.get("seconds"))}
 
 

@@ -122,7 +122,7 @@ def _training_slices(comparison: Comparison) -> Table:
 
 
 def _budgets(comparison: Comparison) -> Table:
-    names, rows = ("steps", *BUDGETS, "seconds", "state_MB"), []
+    names, rows = ("steps", *BUDGETS, "seconds", "state_MB", "tokens_per_second", "utilisation"), []
     for variant in comparison.variants:
         if runs := variant.counted or [run for run in variant.runs if run.step]:
             budgets = [run.budget() for run in runs]

@@ -142,6 +142,13 @@ class CheckpointConfig:
 class LoggingConfig:
     tensorboard: bool = setting(True, "Write TensorBoard events into the run directory.")
     wandb_project: str = setting("", "Also log to this Weights & Biases project.")
+    profile_step: int = setting(0, "Write a profiler trace of this step; 0 does not.", least=0)
+    peak_tflops: float | None = setting(
+        None, "One device's peak rate, for utilisation; unset knows some TPUs and GPUs.", least=0
+    )
+
+    def __post_init__(self) -> None:
+        check(self)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+import jax
 import numpy as np
 
 from grpo_jax import hosts, terminal
@@ -58,6 +59,11 @@ class Journal:
 
     def start_clock(self) -> None:
         self._clock = time.perf_counter()
+
+    def profiled(self, step: int) -> contextlib.AbstractContextManager[Any]:
+        if step != self._config.logging.profile_step or not hosts.is_leader():
+            return contextlib.nullcontext()
+        return jax.profiler.trace(self._run.path / "profile", create_perfetto_trace=True)
 
     def record(self, step: int, batch: Batch) -> None:
         if self._audit is not None:

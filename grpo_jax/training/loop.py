@@ -22,6 +22,7 @@ from grpo_jax.training.journal import Journal
 from grpo_jax.training.setup import Setup
 from grpo_jax.training.start import saved_parts
 from grpo_jax.training.state import State
+from grpo_jax.training.throughput import model_flops
 from grpo_jax.training.update import Outcome, summarize
 
 
@@ -46,7 +47,8 @@ class Trainer:
                 self.journal.start_clock()
                 while not config.is_over(progress.step, progress.rollouts):
                     self.check_interrupt()
-                    line = self._step(state)
+                    with self.journal.profiled(progress.step + 1):
+                        line = self._step(state)
                     show(progress.step, self.journal.status(line))
                     self._evaluate_and_save(state)
         except (Interrupted, UsageError) as stop:
@@ -75,6 +77,7 @@ class Trainer:
         # While the device works:
         statistics = batch_statistics(batch, config.eval.success, mixed=len(config.task.mix) > 1)
         statistics |= curriculum.observe(batch, config.eval.success)
+        statistics["model_flops"] = model_flops(config, setup.source.architecture, batch)
         results = summarize(outcomes) | of_critic
 
         progress.rollouts += len(batch.group)

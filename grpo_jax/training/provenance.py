@@ -16,6 +16,7 @@ from grpo_jax.errors import UsageError
 from grpo_jax.records import files
 from grpo_jax.records.run import RunDirectory
 from grpo_jax.training.setup import Setup
+from grpo_jax.training.throughput import peak_flops
 from grpo_jax.user_code import source_fingerprint
 
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "transformers")
@@ -62,6 +63,7 @@ def describe(setup: Setup) -> dict[str, Any]:
             "count": setup.mesh.size,
             "hosts": jax.process_count(),
             "mesh": dict(setup.mesh.shape),
+            "peak_flops": peak_flops(setup.config, setup.mesh),
         },
         "code": {
             "rewards": task.scorer.versions,

@@ -143,7 +143,7 @@ def plan_with_libtpu(name, *flags):
     return subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
 
 
-@pytest.mark.peer
+@pytest.mark.tpu
 def test_qwen3_fits_a_v5e_slice_without_gathering_its_weights(tmp_path):
     done = plan_with_libtpu("qwen3_1_7b", "--topology=v5e:2x4", f"--hlo={tmp_path}")
     assert done.returncode == 0, done.stdout + done.stderr
@@ -154,7 +154,7 @@ def test_qwen3_fits_a_v5e_slice_without_gathering_its_weights(tmp_path):
         assert not re.search(r"\[(151936,2048|28,6144,2048|28,2048,6144)\]", path.read_text())
 
 
-@pytest.mark.peer
+@pytest.mark.tpu
 def test_a_model_too_large_for_one_chip_gives_status_1():
     done = plan_with_libtpu("qwen3_8b", "--topology=v5e:2x2", "--config.mesh.fsdp=1")
     assert done.returncode == 1, done.stdout + done.stderr

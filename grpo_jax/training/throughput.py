@@ -1,0 +1,54 @@
+"""A step's useful arithmetic, and the devices' peak rate, for model FLOP utilisation."""
+
+import numpy as np
+from jax.sharding import Mesh
+
+from grpo_jax.models.architecture import Architecture
+from grpo_jax.records.batch import Batch
+from grpo_jax.training.config import RunConfig
+
+# The makers' figures for dense bfloat16 products. The first name found in a device's kind counts.
+_PEAK_TFLOPS = {
+    "TPU v4": 275,
+    "TPU v5 lite": 197,
+    "TPU v5": 459,
+    "TPU v6 lite": 918,
+    "A100": 312,
+    "H100 PCIe": 756,
+    "H100 80GB": 989,
+    "H200": 989,
+}
+
+
+def peak_flops(config: RunConfig, mesh: Mesh) -> float | None:
+    kind = mesh.devices.flat[0].device_kind
+    known = next((rate for name, rate in _PEAK_TFLOPS.items() if name in kind), None)
+    rate = config.logging.peak_tflops or known
+    return rate and rate * 1e12 * mesh.size
+
+
+def model_flops(config: RunConfig, a: Architecture, batch: Batch) -> float:
+    """Two operations for each product with a weight, key or value that the step needs.
+
+    A prompt counts once for its group. Padding, recomputation and reward models do not count, nor
+    do rollouts that the update can leave out.
+    """
+    accepted = batch.accepted[batch.group]
+    trained = accepted
+    if not config.loss.function and config.loss_config.vanishes_at_zero_advantage:
+        trained = accepted & batch.advantage.reshape(len(accepted), -1).any(axis=1)
+    learning = config.update.epochs * (2 if config.model.lora_rank else 3)
+    flops = _forward(a, batch, np.ones_like(accepted))
+    flops += (learning + bool(config.loss.kl_coef)) * _forward(a, batch, trained)
+    flops += bool(config.shaping.kl_coef) * _forward(a, batch, accepted)
+    return flops + config.uses_critic * (1 + learning) * _forward(a, batch, accepted, head=False)
+
+
+def _forward(a: Architecture, batch: Batch, rows: np.ndarray, *, head: bool = True) -> float:
+    lengths = np.array([len(tokens) for tokens in batch.prompt_tokens], float)
+    prompts, before = lengths[np.unique(batch.group[rows])], lengths[batch.group[rows]]
+    fed = batch.length[rows] - 1.0  # the last token is never an input
+    pairs = np.sum(prompts * (prompts + 1) / 2) + np.sum(fed * (before + (fed + 1) / 2))
+    layer = a.width * (2 * (a.heads + a.kv_heads) * a.head_size + 3 * a.mlp_width)
+    body = a.layers * (layer * (prompts.sum() + fed.sum()) + 2 * a.heads * a.head_size * pairs)
+    return 2 * float(body + head * a.width * a.vocab_size * batch.output_tokens[rows].sum())
