@@ -134,7 +134,9 @@ class Episodes:
         if not isinstance(returned, tuple):
             raise TypeError(f"step must return a Step or a tuple, not {type(returned).__name__}")
         observation, reward, done, malformed = Step(*returned)
-        texts = observation if isinstance(observation, list | tuple) else [observation]
+        texts: Sequence[Any] = (
+            observation if isinstance(observation, list | tuple) else [observation]
+        )
         if not all(isinstance(text, str) for text in texts):
             raise TypeError("an observation must be a string or a list of strings")
         if not math.isfinite(np.float32(reward)):

@@ -44,7 +44,7 @@ class RewardModel:
         """Reads the head where Transformers does: at the last token that is not padding."""
         examples = enumerate(rollouts.examples)
         texts = [self._encode(example, rollouts.replies(row)) for row, example in examples]
-        lasts = [np.flatnonzero(np.not_equal(ids, self._pad))[-1:].tolist() for ids in texts]
+        lasts = [np.flatnonzero([i != self._pad for i in ids])[-1:].tolist() for ids in texts]
         return lambda: Outcome([next(iter(scores), None) for scores in self._score(texts, lasts)])
 
     def score_steps(self, rollouts: Rollouts) -> list[list[float | None]]:
@@ -100,7 +100,7 @@ class RewardModel:
         span = trees.power_of_two(max(map(len, texts)))
         tokens = trees.padded([np.array([*ids[1:], 0]) for ids in texts], span)
         mask = np.zeros(tokens.shape, bool)
-        for row in np.flatnonzero(fits):
+        for row in np.flatnonzero(fits).tolist():
             mask[row, places[row]] = True
         firsts = [np.array(ids[:1]) for ids in texts]
         packed = packer.pack(firsts, np.arange(len(texts)), tokens, mask)

@@ -93,7 +93,7 @@ class EnvironmentReward:
         pass
 
     def start(self, rollouts: Rollouts) -> Callable[[], Outcome]:
-        return lambda: Outcome([episode and sum(episode.rewards) for episode in rollouts.episodes])
+        return lambda: Outcome([sum(e.rewards) if e else None for e in rollouts.episodes])
 
 
 def resolve(

@@ -38,7 +38,8 @@ class Rollouts:
 
     def take(self, rows: Sequence[int]) -> "Rollouts":
         lists = {name: values for name, values in vars(self).items() if name != "state" and values}
-        return dataclasses.replace(self, **{k: [v[row] for row in rows] for k, v in lists.items()})
+        taken: dict[str, Any] = {name: [v[row] for row in rows] for name, v in lists.items()}
+        return dataclasses.replace(self, **taken)
 
     def replies(self, row: int) -> list[dict[str, str]]:
         """All that follows a rollout's prompt, as new chat messages."""

@@ -10,6 +10,7 @@ import numpy as np
 from grpo_jax import terminal
 from grpo_jax.rollout.collect import DIFFICULTY
 from grpo_jax.tasks import Example
+from grpo_jax.training.config import EvalConfig
 from grpo_jax.training.evaluation import sample_all
 from grpo_jax.training.setup import Setup
 from grpo_jax.training.state import State
@@ -52,8 +53,9 @@ def measure(setup: Setup, state: State, samples: int, limit: int | None) -> Diff
     """Samples the first `limit` training prompts as training would."""
     config, train = setup.config, setup.task.train
     examples = train[:limit] if limit else train
-    sampling = {"temperature": config.rollout.temperature, "top_p": config.rollout.top_p}
-    how = dataclasses.replace(config.eval, samples=samples, metric="pass@1", **sampling)
+    how = EvalConfig(
+        samples=samples, temperature=config.rollout.temperature, top_p=config.rollout.top_p
+    )
     policy = state.decoding_weights(setup.dtype, setup.mesh)
     scores: list[np.ndarray] = []
     with terminal.progress("prompts", 0, len(examples)) as show:
@@ -64,4 +66,6 @@ def measure(setup: Setup, state: State, samples: int, limit: int | None) -> Diff
             scores += list(batch.score.reshape(-1, samples))
             show(len(scores), "")
     table = np.array(scores)
-    return Difficulty(examples, (table >= how.success).sum(axis=1), (~np.isnan(table)).sum(axis=1))
+    return Difficulty(
+        examples, (table >= config.eval.success).sum(axis=1), (~np.isnan(table)).sum(axis=1)
+    )
