@@ -15,10 +15,10 @@ def get_config() -> ConfigDict:
     config.task.eval_size = 256
     config.rollout.max_new_tokens = 19
     config.rollout.group_size = 4
-    config.rollout.max_rounds = 16
-    config.steps = 400
-    config.max_rollouts = 400 * 16 * 4
-    config.eval.every = config.checkpoint.every = 400
+    config.rollout.max_rounds = 24
+    config.steps = config.checkpoint.every = config.eval.every = 240
+    config.max_rollouts = 240 * 16 * 4
+    config.optimizer.learning_rate = 2e-4
     config.eval.samples = 16
     return config
 

@@ -17,6 +17,7 @@ def get_config() -> ConfigDict:
     config.episode.max_turns = _TURNS
     config.episode.turn_tokens = 1
     config.rollout.max_new_tokens = 2 * _TURNS - 1  # moves, with a cell after all but the last
+    config.steps = config.checkpoint.every = 80
     config.task.eval_size = 128
     config.eval.samples = 16
     return config
