@@ -5,6 +5,7 @@ import pytest
 
 from grpo_jax.models import logits
 from grpo_jax.models.precision import linear, stored
+from grpo_jax.models.transformer import _gated
 from tests.support import assert_trees_close
 
 
@@ -50,3 +51,12 @@ def test_bfloat16_products_round_their_operands_and_nothing_else():
     y, backward = jax.vjp(lambda x, w: linear(x, w, "bfloat16"), x, weight)
     assert_trees_close((y, backward(dy)), (rx @ rw.T, (rdy @ rw, rdy.T @ rx)), 1e-6)
     np.testing.assert_array_equal(linear(x, stored(jnp.array(weight), "bfloat16"), "bfloat16"), y)
+
+
+def test_the_gate_and_its_gradient_are_those_of_silu():
+    gate, up = jnp.array([-200.0, -3, 0, 0.5, 200]), jnp.array([2.0, -1, 3, 4, 0.5])
+    ours, plain = (
+        jax.vmap(jax.value_and_grad(f, (0, 1)))(gate, up)
+        for f in (_gated, lambda gate, up: jax.nn.silu(gate) * up)
+    )
+    np.testing.assert_allclose(jax.tree.leaves(ours), jax.tree.leaves(plain), rtol=1e-5, atol=1e-9)

@@ -23,7 +23,7 @@ def sample(sampling, *, stop_ids=(0,), key=(0,), mesh=None, model=MODEL, **optio
     tokenizer.stop_ids = stop_ids
     mesh = mesh or mesh_of()
     sampler = Sampler(model.clone(activations=sharding.rows(mesh)), mesh, tokenizer, **options)
-    laid_out = weights.frozen(WEIGHTS, model.dtype, mesh, decoding=True)
+    laid_out = weights.for_decoding(WEIGHTS, model.dtype, mesh)
     return sampler.sample(laid_out, PROMPTS, 8, sampling, key)
 
 
@@ -46,6 +46,17 @@ def test_cached_log_probabilities_equal_a_whole_forward_pass(sampling):
     np.testing.assert_allclose(samples.logp, np.where(within(samples), logp, 0), atol=5e-5)
     mean_entropy = np.sum(entropy * within(samples), axis=1) / samples.length
     np.testing.assert_allclose(samples.entropy, mean_entropy, atol=5e-5)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 2e-5), ("bfloat16", 0.02)])
+def test_unstacked_layers_sample_as_stacked_ones(monkeypatch, dtype, tolerance):
+    model = MODEL.clone(dtype=dtype)
+    stacked = sample(Sampling(10), model=model)
+    monkeypatch.setattr(weights, "_UNSTACK_FROM", 1)
+    assert "unstacked" in weights.for_decoding(WEIGHTS, dtype, mesh_of())
+    unstacked = sample(Sampling(10), model=model)
+    np.testing.assert_array_equal(unstacked.tokens, stacked.tokens)
+    np.testing.assert_allclose(unstacked.logp, stacked.logp, atol=tolerance)
 
 
 def test_a_rollout_ends_with_its_first_stop_id_or_at_the_cap():

@@ -40,6 +40,11 @@ def test_two_hosts_match_one_and_resume_after_one_is_killed(tmp_path):
         "task.rewards": f"{tmp_path / 'reward.py'}:score",
         "loss.kl_coef": 0.04,
         "warm_start.steps": 0,
+        # Episodes, step scores and a critic each exchange something of their own between hosts.
+        "recipe": "ppo",
+        "task.environment": "maze",
+        "episode.turn_tokens": 1,
+        "process.rewards": "environment",
         "optimizer.eps": 1e-4,  # or Adam would magnify the rounding of tiny gradients
         "mesh.fsdp": 4,
         "checkpoint.directory": tmp_path / "elsewhere",
@@ -63,7 +68,7 @@ def test_two_hosts_match_one_and_resume_after_one_is_killed(tmp_path):
     train_tiny(tmp_path / "one", settings)
     for two, one in zip(logs(tmp_path / "two"), logs(tmp_path / "one"), strict=True):
         assert (two["logged/scored_here"], one["logged/scored_here"]) == (8, 16)
-        for name in ("loss", "kl", "grad_norm", "reward"):
+        for name in ("loss", "kl", "grad_norm", "reward", "value_loss", "turns"):
             assert two[name] == pytest.approx(one[name], rel=1e-3, abs=1e-6)
     for two, one in zip(batches(tmp_path / "two"), batches(tmp_path / "one"), strict=True):
         np.testing.assert_array_equal(two.tokens, one.tokens)
