@@ -1,8 +1,8 @@
 """Is a maze learned better in one answer, or move by move?
 
 As an episode, each move is answered with the cell it leads to, and a wall wastes a turn instead of
-ending the attempt. That is an easier task, so the comparison is of ways to play. The last two
-variants hide the map, and the last also charges for turns.
+ending the attempt. That is an easier task, so the comparison is of ways to play. One variant
+also charges for turns, and the last hides the map.
 """
 
 from ml_collections import ConfigDict
@@ -25,5 +25,5 @@ def get_config() -> ConfigDict:
 
 def get_sweep() -> list[dict[str, object]]:
     keys = ("task.environment", "task.maze_hidden", "shaping.length_turns")
-    ways = (("", False, 0.0), ("maze", False, 0.0), ("maze", True, 0.0), ("maze", True, 0.5))
+    ways = (("", False, 0.0), ("maze", False, 0.0), ("maze", False, 0.5), ("maze", True, 0.0))
     return [dict(zip(keys, way, strict=True)) | {"seed": seed} for way in ways for seed in range(5)]
