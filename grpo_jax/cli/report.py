@@ -10,8 +10,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--axis",
         choices=("steps", "rollouts", "time"),
-        default="steps",
-        help="what the figures' curves are drawn against (default: steps)",
+        help="what the figures' curves are drawn against (default: rollouts if limited, or steps)",
     )
 
 

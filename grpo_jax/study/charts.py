@@ -8,7 +8,7 @@ import numpy as np
 from grpo_jax.records.run import Log
 from grpo_jax.rollout.diagnostics import PASS_RATE_BINS
 from grpo_jax.study.comparison import RATE, Comparison
-from grpo_jax.study.runs import Columns, number
+from grpo_jax.study.runs import Columns, Run, number
 from grpo_jax.study.statistics import mean_and_error
 
 # What a curve can be drawn against: the column, and the axis's label.
@@ -43,6 +43,14 @@ _DIAGNOSTICS = {
     "kl": "KL to the reference",
     "clip_fraction": "Clip fraction",
     "sampler_gap": "Sampler–trainer gap",
+    "turns": "Turns",
+    "malformed_share": "Malformed turns",
+    "error_share": "Failed episodes",
+    "step_reward": "Step reward",
+    "value_loss": "Value loss",
+    "value_explained": "Variance explained by the critic",
+    "retired_solved": "Prompts retired as solved",
+    "retired_failed": "Prompts retired as unsolved",
     "grad_norm": "Gradient norm",
     "loss": "Loss",
 }
@@ -127,10 +135,9 @@ def _curves(comparison: Comparison, log: Log, titles: dict[str, str]) -> list[Ch
     """Seeds are averaged at equal steps, and drawn at their mean rollouts or time."""
     charts = [Chart(key, title, []) for key, title in titles.items()]
     for index, variant in enumerate(comparison.variants):
-        tables = [table for run in variant.runs if len((table := run.columns(log))["step"])]
-        if not tables:
+        if not (tables := _aligned(variant.runs, log)):
             continue
-        steps = np.unique(np.concatenate([table["step"] for table in tables]))
+        steps = np.unique(np.concatenate([table["place"] for table in tables]))
         window = -(-len(steps) // _POINTS) if log == "metrics" else 1
         x = {
             axis: mean_and_error(_windows(tables, column, steps, window))[0]
@@ -142,6 +149,23 @@ def _curves(comparison: Comparison, log: Log, titles: dict[str, str]) -> list[Ch
     return charts
 
 
+def _aligned(runs: Sequence[Run], log: Log) -> list[Columns]:
+    """Each run's columns, and the `place` at which each line is averaged with the other runs'.
+
+    Under `max_rollouts`, seeds finish at different steps. Past the first of those only the last
+    lines are kept, as one point, so that no part of a curve is of a few seeds alone.
+    """
+    ends = [run.step for run in runs if run.finished and run.config.get("max_rollouts")]
+    first_end, tables = min(ends, default=np.inf), []
+    for run in runs:
+        table = run.columns(log)
+        kept = (table["step"] < first_end) | ((table["step"] == run.step) & run.finished)
+        table = table | {"place": np.minimum(table["step"], first_end)}
+        if kept.any():
+            tables.append({name: column[kept] for name, column in table.items()})
+    return tables
+
+
 def _windows(tables: list[Columns], key: str, steps: np.ndarray, window: int) -> np.ndarray:
     """[seeds, points] each run's mean over consecutive windows of the steps."""
     points = -(-len(steps) // window)
@@ -149,7 +173,7 @@ def _windows(tables: list[Columns], key: str, steps: np.ndarray, window: int) ->
     for row, table in zip(means, tables, strict=True):
         if key in table:
             known = ~np.isnan(table[key])
-            bins = np.searchsorted(steps, table["step"][known]) // window
+            bins = np.searchsorted(steps, table["place"][known]) // window
             counts = np.bincount(bins, minlength=points)
             np.divide(np.bincount(bins, table[key][known], points), counts, row, where=counts > 0)
     return means

@@ -39,17 +39,20 @@ class Report:
     comparison: Comparison
 
 
-def write_report(directory: str | os.PathLike[str], *, axis: str = "steps") -> Report:
+def write_report(directory: str | os.PathLike[str], *, axis: str | None = None) -> Report:
     """Writes `report.html`, `figures/`, `tables/` and a sweep's `results.csv` into `directory`.
 
     Args:
       directory: Of a run or a sweep, finished or not.
-      axis: What curves are drawn against: steps, rollouts or time.
+      axis: What curves are drawn against: steps, rollouts or time. By default it is rollouts
+        where `max_rollouts` is set, and otherwise steps.
     """
-    if axis not in AXES:
+    if axis and axis not in AXES:
         raise UsageError(f"axis must be one of {', '.join(AXES)}, got {axis!r}")
     path = Path(directory).expanduser().absolute()
     comparison = compare(*read_runs(path))
+    budgeted = any(run.config.get("max_rollouts") for run in comparison.runs)
+    axis = axis or ("rollouts" if budgeted else "steps")
     made, charts = summaries.all_tables(comparison), all_charts(comparison)
     if comparison.is_sweep:
         files.write_whole(path / "results.csv", tables.to_csv(summaries.results_table(comparison)))

@@ -127,6 +127,17 @@ def test_an_alert_is_told_once_for_all_the_runs_that_raise_it(tmp_path):
     assert text.endswith("Likewise in v1-s1; v1-s2.")
 
 
+def test_seeds_that_spend_a_budget_in_different_steps_share_their_last_point(tmp_path):
+    entries = [SweepEntry(f"s{seed}", STD, seed) for seed in range(2)]
+    for entry, score, steps in zip(entries, (0.2, 0.6), (4, 10), strict=True):
+        config = {"seed": entry.seed, "max_rollouts": 40}
+        write_run(tmp_path / entry.name, score, config=config, steps=steps, rollouts=40 // steps)
+    SweepDirectory(tmp_path).write(entries)
+    (curve,) = all_charts(compare(*read_runs(tmp_path)))["learning"][0].series
+    assert (curve.x["steps"].tolist(), curve.x["rollouts"][-1]) == ([0, 2, 7], 40)
+    assert curve.mean[-1] == pytest.approx(0.4)
+
+
 def test_curves_by_hand(tmp_path):
     variants = [(STD, [0.4, 0.5, 0.6], {"steps": 100, "metrics": lambda step: {"reward": step}})]
     charts = all_charts(compared(tmp_path, variants))
