@@ -59,7 +59,10 @@ def run(args: argparse.Namespace) -> int:
     if args.to:
         lines = (files.to_json(row, default=str) + "\n" for row in found.rows(kept))
         files.write_whole(args.to, "".join(lines))
-        terminal.say(f"wrote {kept.sum():,} prompts to {args.to}")
+        flags = f"--config.task.name=files --config.task.train_file={args.to}"
+        if parts.config.task.kind == "gsm8k":  # whose `answer` is the whole solution
+            flags += " --config.task.answer_column=short_answer"
+        terminal.say(f"wrote {kept.sum():,} prompts. Train on them with {flags}")
     return 0
 
 

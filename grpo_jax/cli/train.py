@@ -54,7 +54,7 @@ def _train(args: argparse.Namespace) -> int:
     tokens, share = speed["tokens_per_second"], speed["utilisation"]
     if tokens > 0:
         of_peak = f", at {share:.0%} of peak FLOP/s" if share > 0 else ""
-        print(f"The median step ran at {tokens:,.0f} sampled tokens a second{of_peak}.")
+        print(f"The median step ran at {tokens:,.0f} tokens a second{of_peak}.")
     spent = f"{summary['step']} steps and {summary['rollouts']:,} rollouts"
     print(terminal.inert(f"Finished {spent}. For curves: grpo-jax report {directory.path}"))
     return 0

@@ -8,7 +8,7 @@ import dataclasses
 
 import numpy as np
 
-from grpo_jax.rollout.samples import LENGTH
+from grpo_jax.rollout.samples import LENGTH, Samples
 from grpo_jax.rollout.staged import StagedWave
 from grpo_jax.rollout.steps import Steps
 from grpo_jax.settings import check, setting
@@ -37,21 +37,28 @@ class Branching:
         self._forks = np.zeros((rollouts, config.depth), np.int32)
 
     def direct(self, wave: StagedWave) -> None:
-        config, out = self._config, wave.out
-
-        def unfinished() -> np.ndarray:
-            at = wave.rollouts
-            return at[(out.finish[at] == LENGTH) & (out.length[at] < out.tokens.shape[1])]
-
+        config = self._config
         for level in range(config.depth):
             for _ in range(config.fork_every):
-                wave.run(unfinished(), self._steps.most_tokens or None, self._steps.delimiters)
+                self._sample_a_step(wave)
             leaves = wave.rollouts[:, None] + np.arange(config.leaves(level))
-            self._forks[leaves, level] = out.length[wave.rollouts, None]
+            self._forks[leaves, level] = wave.out.length[wave.rollouts, None]
             wave.fork(config.branches, config.leaves(level + 1))
-        wave.run(unfinished(), last=True)
+        wave.run(_unfinished(wave.out, wave.rollouts), last=True)
+
+    def _sample_a_step(self, wave: StagedWave) -> None:
+        steps, rollouts = self._steps, wave.rollouts
+        while len(rollouts := _unfinished(wave.out, rollouts)):
+            starts = wave.out.length[rollouts]
+            wave.run(rollouts, steps.most_tokens or None, steps.delimiters)
+            texts = wave.out.texts(steps.tokenizer, rollouts, starts)
+            rollouts = rollouts[np.array([steps.is_blank(text) for text in texts])]
 
     def levels(self, real: np.ndarray) -> np.ndarray:
         """[R, T] how many forks lie before each token."""
         passed = np.arange(real.shape[1])[:, None] >= self._forks[:, None]
         return np.where(real, passed.sum(axis=-1), 0).astype(np.int8)
+
+
+def _unfinished(out: Samples, at: np.ndarray) -> np.ndarray:
+    return at[(out.finish[at] == LENGTH) & (out.length[at] < out.tokens.shape[1])]

@@ -158,6 +158,7 @@ def shape_rewards(
     turns: np.ndarray,
     max_new_tokens: int,
     malformed: np.ndarray | None = None,
+    length: np.ndarray | None = None,
 ) -> np.ndarray:
     """Returns float32 rewards `[R]`, NaN where no component is scored.
 
@@ -171,9 +172,11 @@ def shape_rewards(
       group: `[R]`.
       output_tokens: `[R]`, like `input_tokens`, `turns` and `malformed`.
       max_new_tokens: The limit at which the overlong penalty is complete.
+      length: `[R]` the tokens that count towards that limit, if more than `output_tokens`.
     """
     grid = Grid(group)
     counts = {"output_tokens": output_tokens, "input_tokens": input_tokens, "turns": turns}
+    counts["length"] = output_tokens if length is None else length
     if shaping.is_on("malformed"):
         counts["malformed"] = np.zeros_like(turns) if malformed is None else malformed
     with on_host():
@@ -245,7 +248,7 @@ def _shape(
 ) -> jax.Array:
     rewards = objective.combine_rewards(components, weights)
     rewards = objective.clip_rewards(rewards, shaping.reward_min, shaping.reward_max)
-    malformed = counts.pop("malformed", None)
+    malformed, length = counts.pop("malformed", None), counts.pop("length")
     if any(map(shaping.is_on, _LENGTH_WEIGHTS)):
         rewards += objective.length_penalty(
             rewards,
@@ -256,9 +259,7 @@ def _shape(
         )
     if shaping.is_on("overlong_factor"):
         buffer = shaping.overlong_buffer * limit
-        rewards += objective.overlong_penalty(
-            counts["output_tokens"], limit, buffer, factor=shaping.overlong_factor
-        )
+        rewards += objective.overlong_penalty(length, limit, buffer, factor=shaping.overlong_factor)
     return rewards if malformed is None else rewards - shaping.malformed * malformed
 
 

@@ -59,7 +59,7 @@ class Curriculum:
             elif (passed := passed + 1) > patience:
                 raise UsageError(
                     f"the curriculum has run out of prompts: each of the {len(self.history):,} "
-                    "is always solved or never solved. Raise curriculum.revisit to go on"
+                    "is always solved or never solved. Set a higher curriculum.revisit"
                 )
             position += 1
         return taken, position
@@ -77,10 +77,11 @@ class Curriculum:
             return {}
         solved = np.bincount(batch.group, batch.score >= success).tolist()
         tried = np.bincount(batch.group, ~np.isnan(batch.score)).tolist()
-        for prompt_id, right, count in zip(batch.prompt_id, solved, tried, strict=True):
+        flat = (~batch.varies(batch.score)).tolist()  # graded failures can still teach
+        for prompt_id, right, count, same in zip(batch.prompt_id, solved, tried, flat, strict=True):
             if count:
                 rate, streak = self.history.get(prompt_id, (right / count, 0))
-                sign = (right == count) - (right == 0)
+                sign = same * (1 if right else -1)
                 streak = sign + (streak if sign * streak > 0 else 0)
                 self.history[prompt_id] = [rate + _LATEST * (right / count - rate), streak]
         streaks = np.array([streak for _, streak in self.history.values()])

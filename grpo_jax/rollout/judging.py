@@ -21,6 +21,7 @@ def shaped(batch: Batch, shaping: credit.ShapingConfig) -> Batch:
         input_tokens=prompt_tokens + batch.length - batch.output_tokens,
         turns=np.ones_like(batch.length) if batch.turns is None else batch.turns,
         malformed=batch.malformed,
+        length=batch.length,
         max_new_tokens=batch.tokens.shape[1],
     )
     return batch.replace(reward=reward)

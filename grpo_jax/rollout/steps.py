@@ -35,6 +35,10 @@ class Steps:
         texts = self.tokenizer.decode([[i] for i in range(self.vocab_size * bool(self.delimiter))])
         return np.flatnonzero([self.delimiter in text for text in texts]).astype(np.int32)
 
+    def is_blank(self, piece: str) -> bool:
+        """Between delimiters alone, a blank line is no step."""
+        return not self.most_tokens and not piece.strip()
+
     def split(self, tokens: Sequence[int]) -> tuple[list[int], list[str]]:
         """Returns the index of each step's last token, and each step's text."""
         bounds = [0]
@@ -45,7 +49,7 @@ class Steps:
         lasts: list[int] = []
         texts: list[str] = []
         for end, piece in zip(bounds[1:], pieces, strict=True):
-            if texts and not self.most_tokens and not piece.strip():  # a blank line is no step
+            if texts and self.is_blank(piece):
                 lasts[-1], texts[-1] = end - 1, texts[-1] + piece
             else:
                 lasts.append(end - 1)

@@ -18,6 +18,7 @@ from grpo_jax.rollout.prompts import PromptConfig
 from grpo_jax.rollout.steps import ProcessConfig
 from grpo_jax.settings import check, setting
 from grpo_jax.tasks import TaskConfig
+from grpo_jax.tasks.config import split_list
 from grpo_jax.training.optimizer import OptimizerConfig
 
 
@@ -217,10 +218,30 @@ class RunConfig:
         for part, _ in self.task.parts():
             if part.maze_hidden and not part.environment:
                 raise UsageError("task.maze_hidden needs task.environment=maze to explore it")
+            if part.environment == "maze":
+                self._check_maze_episodes(part)
+
+    def _check_maze_episodes(self, task: TaskConfig) -> None:
+        moves, episode = 2 * (task.maze_size - 1), self.episode
+        if episode.max_turns < moves or not (self.model.name or episode.turn_tokens == 1):
+            raise UsageError(
+                "task.environment=maze takes one move a turn: set episode.turn_tokens=1, and "
+                f"episode.max_turns to at least {moves}"
+            )
+        if "maze" in split_list(f"{task.rewards},{task.eval_rewards}"):
+            raise UsageError("the reward `maze` would see only the last move: use `environment`")
 
     def is_over(self, step: int, rollouts: int) -> bool:
         """Whether a run that has come so far has used its steps or its rollouts."""
         return step >= self.steps or rollouts >= (self.max_rollouts or math.inf)
+
+    @property
+    def credits_tokens(self) -> bool:
+        """Whether advantages differ along a rollout."""
+        discounted = self.advantage.estimator == "discounted_return"
+        if discounted and (self.shaping.kl_coef or self.advantage.gamma != 1):
+            return True
+        return bool(self.process.rewards) or self.advantage.estimator in ("gae", "tree")
 
     @property
     def uses_critic(self) -> bool:

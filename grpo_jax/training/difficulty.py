@@ -10,6 +10,7 @@ import numpy as np
 from grpo_jax import terminal
 from grpo_jax.rollout.collect import DIFFICULTY
 from grpo_jax.tasks import Example
+from grpo_jax.tasks.readers.table import normalise
 from grpo_jax.training.config import EvalConfig
 from grpo_jax.training.evaluation import sample_all
 from grpo_jax.training.setup import Setup
@@ -42,11 +43,11 @@ class Difficulty:
         return 1 - sum(flat) / len(flat) if flat else None
 
     def rows(self, kept: np.ndarray) -> Iterator[dict[str, Any]]:
-        """The kept examples, as rows that `task.train_file` reads."""
+        """The kept examples, with their own columns, as rows that `task.train_file` reads."""
         for index, rate in zip(np.flatnonzero(kept).tolist(), self.rates[kept], strict=True):
             example = self.examples[index]
-            answer = {} if example.answer is None else {"answer": example.answer}
-            yield {**example.columns, "prompt": example.prompt, **answer, "pass_rate": float(rate)}
+            columns = {k: v for k, v in example.columns.items() if normalise(k) != "pass_rate"}
+            yield {"prompt": example.prompt, **columns, "pass_rate": float(rate)}
 
 
 def measure(setup: Setup, state: State, samples: int, limit: int | None) -> Difficulty:

@@ -126,7 +126,7 @@ def walk_update(config: RunConfig, learner: update.Learner, state: State, build:
     if config.update.minibatches > 1 or config.rollout.staleness:
         build(Program("old policy", slot_logp, (model, state.base | state.policy, packed, 1.0), ()))
 
-    advantages = _shape(*slots.shape[:2], dtype="float32")
+    advantages = slots if config.credits_tokens else _shape(*slots.shape[:2], dtype="float32")
     targets = update.Targets(_shape(*slots.shape, dtype=bool), advantages, slots, slots)
     loss = dataclasses.replace(learner.loss, aggregation="token_mean")
     arguments = (model, mesh, learner.function, state.policy, state.base, packed, targets, slots)

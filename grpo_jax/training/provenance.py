@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import json
+import math
 import os
 import platform
 from collections.abc import Container
@@ -23,8 +24,6 @@ _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "tr
 # These decide how the work is done or watched, and not what is trained.
 _FREE = (
     "steps",
-    "max_rollouts",
-    "curriculum.revisit",
     "episode.timeout",
     "episode.concurrency",
     "mesh.",
@@ -95,6 +94,8 @@ def check_settings(
     free = _FREE + tuple(key for kind, keys in _LOCATIONS.items() if kind in moved for key in keys)
     if before["eval.every"] and after["eval.every"]:
         free += ("eval.every",)
+    if (after["max_rollouts"] or math.inf) >= (before["max_rollouts"] or math.inf):
+        free += ("max_rollouts",)
     changed = [
         f"{key} was {before[key]!r} and is now {value!r}"
         for key, value in after.items()
@@ -126,9 +127,6 @@ def resumed(old: dict[str, Any], new: dict[str, Any], step: int) -> dict[str, An
         for key in ("code", "versions", "devices")
         if old[key] != new[key]
     ]
-    before, after = (document["config"]["curriculum"] for document in (old, new))
-    if before != after:
-        changes.append({"after_step": step, "what": "curriculum", "from": before, "to": after})
     kept = {key: old[key] for key in ("schedule_steps", "compute_dtype", "checkpoints")}
     return new | kept | {"changes": old["changes"] + changes}
 

@@ -147,7 +147,9 @@ def sampler_and_learner(
         )
     function = load_function(config.loss.function) if config.loss.function else None
     if function is not None:
-        check_function(function, config.loss.function, config.loss_config)
+        check_function(
+            function, config.loss.function, config.loss_config, by_token=config.credits_tokens
+        )
 
     dtype = resolve_dtype(dtype or config.model.compute_dtype, a.width)
     memory = plan_memory(config, a, mesh, dtype)

@@ -191,12 +191,13 @@ def summarize(outcomes: Sequence[Outcome]) -> dict[str, Any]:
     }
 
 
-def check_function(function: LossFunction, name: str, loss: objective.LossConfig) -> None:
+def check_function(
+    function: LossFunction, name: str, loss: objective.LossConfig, *, by_token: bool
+) -> None:
     """Traces a user's loss on small shapes, so that its faults show before any training."""
     tokens = jax.ShapeDtypeStruct((2, 3), jnp.float32)
-    targets = Targets(
-        jax.ShapeDtypeStruct((2, 3), bool), jax.ShapeDtypeStruct((2,), jnp.float32), tokens, tokens
-    )
+    advantages = tokens if by_token else jax.ShapeDtypeStruct((2,), jnp.float32)
+    targets = Targets(jax.ShapeDtypeStruct((2, 3), bool), advantages, tokens, tokens)
     reference = tokens if loss.uses_reference else None
     try:
         jax.eval_shape(

@@ -26,6 +26,10 @@ def test_a_prompt_retires_after_a_run_of_one_kind_and_returns_after_a_mixed_grou
     assert after(first, second, [[1, 0]], retire_after=2)[0].chance(IDS[0]) == 1
 
 
+def test_graded_failures_that_differ_do_not_retire_a_prompt():
+    assert after([[0.3, 0.6]], retire_after=1)[0].chance(IDS[0]) == 1
+
+
 def test_prompts_are_taken_as_often_as_their_chances_say():
     curriculum, _ = after([[1, 1, 1, 1], [1, 0, 0, 0], [1, 1, 0, 0]], favor_middle=1.0, revisit=0.2)
     examples, position = curriculum.draw(TASK, 0, 0, 3000)

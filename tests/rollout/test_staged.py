@@ -7,6 +7,7 @@ from grpo_jax import presets
 from grpo_jax.config import resolve
 from grpo_jax.rollout import judging
 from grpo_jax.rollout.curriculum import Curriculum
+from grpo_jax.rollout.steps import Steps
 from grpo_jax.training.setup import prepare
 from grpo_jax.training.start import warmed_state
 from tests.support import naive_logp, tiny_setup, varied, write_checkpoint
@@ -149,3 +150,15 @@ def test_a_tree_forks_at_delimiters_and_copies_a_rollout_that_ends_early():
             assert batch.length[row] == batch.length[row + 1] == len(trunk)
             early += 1
     assert 0 < early < 16
+
+
+def test_a_tree_does_not_fork_after_a_blank_step(monkeypatch):
+    settings = {"tree.depth": 1, "rollout.step_delimiter": "u", "warm_start.steps": 0}
+    setup = tiny_setup(settings | {"rollout.prompts_per_step": 16}, rewards=[varied])
+    monkeypatch.setattr(Steps, "is_blank", lambda self, piece: "d" not in piece)
+    batch = collected(setup)
+    forked = batch.level.any(axis=1)
+    trunks = [row[level == 0] for row, level in zip(batch.tokens, batch.level, strict=True)]
+    texts = np.array(setup.source.tokenizer.decode(trunks))
+    assert forked.any()
+    assert all("d" in text for text in texts[forked])

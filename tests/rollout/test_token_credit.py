@@ -72,6 +72,8 @@ def test_turns_observations_and_malformed_calls_are_charged():
     # Both wrote 2 tokens. With the prompt's 1, they read 3 and 1.
     expected = [1 - 0.1 - 0.3 - 0.2 - 0.5, 1 - 0.1 - 0.3 / 3 - 0.2 / 2]
     assert judging.shaped(batch, shaping).reward == pytest.approx(expected)
+    overlong = ShapingConfig(overlong_factor=1.0, overlong_buffer=0.5)
+    assert judging.shaped(batch, overlong).reward.tolist() == [0, 1]
 
 
 @pytest.mark.parametrize(

@@ -122,6 +122,8 @@ def test_a_rollout_budget_ends_the_run_and_may_grow(tmp_path):
         assert totals[-2] < budget <= totals[-1] == summary["rollouts"]
         assert summary["eval"]["step"] == len(totals)
         assert verify(RunDirectory(tmp_path)).problems == []
+    with pytest.raises(UsageError, match="max_rollouts was 200"):
+        train_tiny(tmp_path, settings | {"max_rollouts": 100})
 
 
 def test_a_users_step_scorer_gets_the_steps_and_its_faults_are_named(tmp_path):
@@ -157,6 +159,8 @@ def test_a_curriculum_that_has_retired_everything_says_so(tmp_path, capsys):
         ({"process.rewards": "mase"}, "process.rewards: 'mase' is none of"),
         ({"process.rewards": "environment"}, "needs task.environment"),
         ({"task.rewards": "model:/nowhere"}, "task.rewards: /nowhere is not a folder"),
+        ({"task.environment": "maze"}, "one move a turn"),
+        (EPISODES | {"task.eval_rewards": "maze"}, "only the last move"),
         ({"task.maze_hidden": True}, "needs task.environment"),
     ],
 )
