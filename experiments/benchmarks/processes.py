@@ -32,7 +32,7 @@ PEER_ENVIRONMENT = {
     "MALLOC_TRIM_THRESHOLD_": "20000000000",
     "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0.1",
 }
-_KEPT = ("step_seconds", "collect_seconds", "update_seconds", "total_tokens", "informative_share")
+_KEPT = ("step_seconds", "collect_seconds", "update_seconds", "total_tokens", "model_flops")
 
 
 def peer_python(peer: str, envs: Path) -> Path:
