@@ -161,7 +161,10 @@ def test_old_log_probabilities_stay_those_of_the_sampling_policy():
 def test_lora_trains_the_adapters_against_the_base_as_reference():
     adapters = random_like(weights.policy_shapes(ARCHITECTURE, 3, mesh_of()), seed=2, scale=0.1)
     options = {"policy": adapters, "base": POLICY, "model": MODEL.clone(lora_scale=2.0)}
-    assert_trees_close(tuned(KL, rollouts(), **options)[:2], naive(KL, rollouts(), **options)[:2])
+    ours, plain = tuned(KL, rollouts(), **options), naive(KL, rollouts(), **options)
+    # This loss is what is left of terms near 1, and has their rounding.
+    assert ours[0] == pytest.approx(float(plain[0]), abs=1e-6)
+    assert_trees_close(ours[1], plain[1])
 
 
 def test_bfloat16_gradients_are_float32_and_close():
