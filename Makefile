@@ -3,10 +3,17 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: quickstart test lint test-more
+.PHONY: quickstart test lint test-more figure figures
 
 quickstart: $(VENV)/.installed
 	$(BIN)/grpo-jax sweep --config=quickstart --workdir=runs/quickstart
+
+# Without NAME, lists the figures. FLAGS takes --workdir, --smoke and --config.KEY=VALUE.
+figure: $(VENV)/.installed
+	$(BIN)/python -m experiments.figures $(NAME) $(FLAGS)
+
+figures: $(VENV)/.installed
+	$(BIN)/python -m experiments.figures all $(FLAGS)
 
 test: $(VENV)/.extra-test
 	$(BIN)/pytest -n 2 --dist loadfile

@@ -1,0 +1,25 @@
+"""Dr. GRPO on Qwen2.5-Math-1.5B, as in arXiv:2503.20783. Not run at full scale.
+
+Give MATH's 12,000 training problems as `task.train_file`, and MATH500 as `task.eval_file`. Prompts
+go through the model's own chat template, as in the paper's Table 4; its script uses R1's.
+"""
+
+from ml_collections import ConfigDict
+
+from grpo_jax import presets
+
+
+def get_config() -> ConfigDict:
+    config = presets.files()
+    config.recipe = "dr_grpo"
+    config.steps = 20 * 12_000 // 128
+    config.model.name = "Qwen/Qwen2.5-Math-1.5B"
+    config.rollout.prompts_per_step = 128
+    config.rollout.group_size = 8
+    config.rollout.max_new_tokens = 3000
+    config.update.minibatches = 8  # of 128 responses
+    config.optimizer.learning_rate = 1e-6
+    config.optimizer.b2 = 0.95
+    config.eval.samples = 1
+    config.eval.temperature = 0.0
+    return config

@@ -1,0 +1,91 @@
+"""A real model on GSM8K, untrained: pass@k beside MaxRL's, and the share of flat groups."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import numpy as np
+
+from configs.figures import gsm8k as config
+from experiments.figures.harness.claims import judge
+from experiments.figures.harness.plots import Curve, Panel, doubling, mean_curve
+from experiments.figures.harness.session import Session
+from grpo_jax import UsageError, terminal
+from grpo_jax.config import resolve, to_dict
+from grpo_jax.models.transformer import Weights
+from grpo_jax.objective import flat_groups, theory
+from grpo_jax.rollout.collect import EVALUATION
+from grpo_jax.training.setup import Setup, prepare
+
+# A random model on mazes, which needs no download.
+_SMOKE = {
+    "model.name": "",
+    "model.layers": 1,
+    "model.width": 16,
+    "task.name": "maze",
+    "task.eval_size": 2,
+    "prompt.instruction": "",
+    "rollout.max_new_tokens": 12,
+}
+
+
+def run(session: Session) -> None:
+    flags = (_SMOKE if session.smoke else {}) | dict(session.overrides)
+    settings = resolve(config.get_config(), flags)
+    if settings.eval.samples < (most := max(*config.PUBLISHED, *config.GROUP_SIZES)):
+        raise UsageError(f"eval.samples must be at least {most}")
+    right = _sample(session, prepare(settings))
+    ks, samples = settings.eval.sizes(), settings.eval.samples
+    passes = np.transpose([theory.pass_at_k(samples, right.sum(axis=1), k) for k in ks])
+    session.table("verdicts", judge(config.CLAIMS, [dict(zip(ks, p, strict=True)) for p in passes]))
+
+    paper = Curve("paper", list(config.PUBLISHED), list(config.PUBLISHED.values()), kind="points")
+    scores = [mean_curve("measured", ks, passes), paper]
+    panels = [Panel(f"pass@k on {len(right)} questions", "k", scores, doubling(ks)), _flat(right)]
+    session.figure("gsm8k", panels)
+
+
+def _sample(session: Session, setup: Setup) -> np.ndarray:
+    """[questions, samples] which rollouts are right. Each question is stored as it finishes."""
+    settings, collector, questions = setup.config, setup.collector, setup.task.test
+    sampling = dataclasses.replace(
+        settings.rollout.sampling, temperature=settings.eval.temperature, top_p=settings.eval.top_p
+    )
+
+    @functools.cache
+    def weights() -> Weights:
+        return setup.frozen_start(settings.seed)
+
+    def answer(index: int) -> dict[str, Any]:
+        batch, _ = collector.sample_groups(
+            weights(),
+            collector.renderer.render([questions[index]]),
+            settings.eval.samples,
+            sampling,
+            setup.task.eval_scorer,
+            key=(settings.seed, EVALUATION, index, 0),
+            finished_steps=0,
+        )
+        right = (batch.score >= settings.eval.success) & (batch.finish != "length")
+        terminal.say(f"[{index + 1}/{len(questions)}] {right.sum()} of {len(right)} right")
+        return {"right": right, "text": batch.text}
+
+    results = [
+        session.remembered(f"questions/{i}", to_dict(settings), functools.partial(answer, i))
+        for i in range(len(questions))
+    ]
+    return np.array([result["right"] for result in results])
+
+
+def _flat(right: np.ndarray) -> Panel:
+    sizes, rates = config.GROUP_SIZES, right.mean(axis=1)
+    measured = [
+        np.mean(flat_groups(right[:, : right.shape[1] // n * n].reshape(len(right), -1, n)), axis=1)
+        for n in sizes
+    ]
+    forms = {"closed form, each question's rate": rates, "closed form, mean rate": rates.mean()}
+    curves = [mean_curve("measured", sizes, np.transpose(measured))] + [
+        Curve(label, sizes, [theory.flat_probability(p, n).mean() for n in sizes], kind="reference")
+        for label, p in forms.items()
+    ]
+    return Panel("Share of flat groups", "group size", curves, doubling(sizes))

@@ -1,0 +1,1 @@
+"""What the experiments share: the search for a learning rate, verdicts, and drawing."""

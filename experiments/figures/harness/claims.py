@@ -1,0 +1,56 @@
+"""A paper's claim as a paired test, and its verdict."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from grpo_jax.study import statistics
+
+# Reads a number from one independent unit: usually a seed's results, by variant.
+Measure = Callable[[Any], float]
+
+
+@dataclasses.dataclass(frozen=True)
+class Claim:
+    """That `left` − `right` is above `margin` on average.
+
+    It holds if the paired 95% interval lies above the margin, and fails if it lies below. A
+    negative margin states "no worse than".
+    """
+
+    text: str
+    left: Measure
+    right: Measure
+    margin: float = 0.0
+
+
+_VERDICTS = {"better": "holds", "worse": "fails", "inconclusive": "inconclusive"}
+_RESOLUTION = 0.01  # stands in for the spread when every unit gives the same difference
+
+
+def judge(claims: Sequence[Claim], units: Sequence[Any]) -> list[dict[str, Any]]:
+    """A row for each claim. One that some unit could not measure is inconclusive."""
+    rows = []
+    for claim in claims:
+        left, right = np.array([(claim.left(unit), claim.right(unit)) for unit in units]).T
+        excess = statistics.paired_difference(
+            left - right - claim.margin, family=1, resolution=_RESOLUTION
+        )
+        low, high = excess.bounds if excess.margin is not None else (math.nan, math.nan)
+        rows.append(
+            {
+                "claim": claim.text,
+                "left": float(left.mean()),
+                "right": float(right.mean()),
+                "difference": excess.mean + claim.margin,
+                "low": low + claim.margin,
+                "high": high + claim.margin,
+                "margin": claim.margin,
+                "units": len(units),
+                "verdict": "inconclusive" if math.isnan(low) else _VERDICTS[excess.verdict],
+            }
+        )
+    return rows
