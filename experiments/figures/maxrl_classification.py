@@ -16,7 +16,7 @@ import optax
 from configs.figures import maxrl_classification as config
 from configs.figures.maxrl_classification import Method, Problem
 from experiments.figures.harness.claims import judge
-from experiments.figures.harness.plots import Panel, mean_curve
+from experiments.figures.harness.plots import Curve, Panel, mean_curve
 from experiments.figures.harness.search import Trial, tuned
 from experiments.figures.harness.session import Session
 from grpo_jax import group_advantages, policy_loss
@@ -47,13 +47,17 @@ def run(session: Session) -> None:
 
     def learning(metric: str) -> Panel:
         steps = np.linspace(0, problem.steps, _EVALUATIONS + 1)[1:]
-        curves = [mean_curve(m, steps, [seed[m][metric] for seed in seeds]) for m in config.METHODS]
+        curves = [_curve(m, steps, [seed[m][metric] for seed in seeds]) for m in config.METHODS]
         return Panel(f"Held-out {metric}", "step", curves)
 
     centres = (np.arange(config.BINS) + 0.5) / config.BINS
-    by_pass_rate = [mean_curve(m, centres, [n[m] for n in norms]) for m in config.PROBED]
+    by_pass_rate = [_curve(m, centres, [n[m] for n in norms]) for m in config.PROBED]
     gradients = Panel("Gradient norm of one example", "pass rate", by_pass_rate)
     session.figure("maxrl_classification", [learning("pass@1"), learning("pass@8"), gradients])
+
+
+def _curve(method: str, x: np.ndarray, rows: list[Any]) -> Curve:
+    return mean_curve(method, x, rows, kind="reference" if method == config.EXACT else "line")
 
 
 def _examples(problem: Problem, key: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:

@@ -98,7 +98,7 @@ def weights() -> list[Panel]:
         Curve(label, p, theory.expected_weight(p, size, name))
         for label, name in config.DIVISORS.items()
     ]
-    log = {"xscale": "log", "yscale": "log"}
+    log = {"xscale": "log", "yscale": "log", "ylim": (0.7, 2000)}
     return [
         Panel("MaxRL's weight on a prompt, by order T", "pass rate", orders + limits, log),
         Panel(f"Expected weight with groups of {size}", "pass rate", finite, log),

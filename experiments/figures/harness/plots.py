@@ -2,6 +2,7 @@
 
 import dataclasses
 import io
+import itertools
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -96,7 +97,8 @@ def render(panels: Sequence[Panel]) -> dict[str, bytes]:
 
 def _draw(axes: Axes, panel: Panel, colours: dict[str, str]) -> None:
     bars = [curve.label for curve in panel.curves if curve.kind == "bars"]
-    broken = iter(["--", ":", "-."] * len(panel.curves))
+    references = dict.fromkeys(c.like or c.label for c in panel.curves if c.kind == "reference")
+    dashes = dict(zip(references, itertools.cycle(["--", ":", "-."])))
     for curve in panel.curves:
         x, y, margin = curve.arrays()
         colour = _GREY if curve.kind == "reference" else colours[curve.like or curve.label]
@@ -110,7 +112,7 @@ def _draw(axes: Axes, panel: Panel, colours: dict[str, str]) -> None:
         elif curve.kind == "points":
             axes.errorbar(x, y, margin, fmt="o", markersize=3.5, linewidth=1, **style)
         elif curve.kind == "reference":
-            axes.plot(x, y, linestyle=next(broken), linewidth=1.2, zorder=3, **style)
+            axes.plot(x, y, linestyle=dashes[curve.like or curve.label], linewidth=1.2, zorder=3, **style)
         else:
             axes.fill_between(x, y - margin, y + margin, color=colour, alpha=0.14, linewidth=0)
             axes.plot(x, y, marker="o" if len(x) <= 12 else "", markersize=3, **style)
