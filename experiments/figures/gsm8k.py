@@ -16,6 +16,7 @@ from grpo_jax.models.transformer import Weights
 from grpo_jax.objective import flat_groups, theory
 from grpo_jax.rollout.collect import EVALUATION
 from grpo_jax.training.setup import Setup, prepare
+from grpo_jax.training.start import warmed_state
 
 # A random model on mazes, which needs no download.
 _SMOKE = {
@@ -54,7 +55,7 @@ def _sample(session: Session, setup: Setup) -> np.ndarray:
 
     @functools.cache
     def weights() -> Weights:
-        return setup.frozen_start(settings.seed)
+        return warmed_state(setup).decoding_weights(setup.dtype, setup.mesh)
 
     def answer(index: int) -> dict[str, Any]:
         batch, _ = collector.sample_groups(

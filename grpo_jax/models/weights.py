@@ -26,6 +26,7 @@ Index = tuple[slice, ...]
 Reader = Callable[[Name, tuple[int, ...], Index], np.ndarray]
 
 _MATRICES = ("weight", "embed_tokens", "lm_head")
+_UNSTACK_FROM = 256  # a narrower model's layer is copied within the processor's cache
 shapes_of = functools.cache(parameter_shapes)
 
 
@@ -92,6 +93,19 @@ def check_tensors(source: ModelSource) -> None:
         _open_tensors(source, stack)
 
 
+def read_head(source: ModelSource) -> tuple[Any, int]:
+    """A classifier's "head" collection, and its number of labels. Two become their difference."""
+    with contextlib.ExitStack() as stack:
+        tensors, width = _open_tensors(source, stack), source.architecture.width
+        shape = tensors["score.weight"].get_shape() if "score.weight" in tensors else None
+        if shape not in ([1, width], [2, width]):
+            raise UsageError(f"{source.folder} has no score.weight with one or two labels")
+        signs = np.array([-1, 1], np.float32)[-shape[0] :]
+        bias = tensors["score.bias"][:] if "score.bias" in tensors else np.zeros(shape[0])
+        head = {"scale": tensors["score.weight"][:], "bias": bias}
+        return {name: signs @ x.astype(np.float32) for name, x in head.items()}, shape[0]
+
+
 @functools.partial(jax.jit, static_argnames=("dtype", "mesh", "decoding"))
 def frozen(weights: Any, dtype: str, mesh: Mesh, decoding: bool = False) -> Any:
     """A copy in its own buffers, with matrices in the compute type. It gives the same results."""
@@ -100,6 +114,29 @@ def frozen(weights: Any, dtype: str, mesh: Mesh, decoding: bool = False) -> Any:
         return jnp.copy(stored(x, dtype) if path[-1].key in _MATRICES else x)
 
     return constrained(jax.tree.map_with_path(copy, weights), mesh, decoding=decoding)
+
+
+def for_decoding(weights: Weights, dtype: str, mesh: Mesh) -> Weights:
+    """What is trained, as the sampler wants it. It may share buffers with `weights`."""
+    params = weights.get("params")
+    on_one_cpu = mesh.size == 1 and mesh.devices.flat[0].platform == "cpu"
+    if not (on_one_cpu and params and params["embed_tokens"].shape[1] >= _UNSTACK_FROM):
+        return frozen(weights, dtype, mesh, decoding=True)
+    stacks = {name: part["weight"] for name, part in params["layers"].items() if "weight" in part}
+    if dtype != "float32":
+        params = params | frozen({k: v for k, v in params.items() if k != "layers"}, dtype, mesh)
+    return {
+        "params": params,
+        "unstacked": {
+            name: tuple(_layer(stack, i, dtype) for i in range(len(stack)))
+            for name, stack in stacks.items()
+        },
+    }
+
+
+@functools.partial(jax.jit, static_argnames="dtype")
+def _layer(stack: jax.Array, index: int, dtype: str) -> jax.Array:
+    return stored(stack[index], dtype)
 
 
 def _build(shapes: Any, mesh: Mesh, read: Reader, dtype: str) -> Any:
@@ -161,7 +198,8 @@ def _open_tensors(source: ModelSource, stack: contextlib.ExitStack) -> dict[str,
             raise UsageError(f"{where}: {key} has shape {found}, but config.json implies {shape}")
         if (kind := tensors[key].get_dtype()) not in ("F64", "F32", "F16", "BF16"):
             raise UsageError(f"{where}: {key} has the unsupported type {kind}")
-    for key in sorted(tensors.keys() - expected.keys()):
+    head = {"score.weight", "score.bias"} if source.scalar_head else set()
+    for key in sorted(tensors.keys() - expected.keys() - head):
         # Some releases also saved the tied output matrix and the RoPE frequencies.
         if key != "lm_head.weight" and not key.endswith("rotary_emb.inv_freq"):
             raise UsageError(

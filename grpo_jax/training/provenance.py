@@ -16,12 +16,17 @@ from grpo_jax.errors import UsageError
 from grpo_jax.records import files
 from grpo_jax.records.run import RunDirectory
 from grpo_jax.training.setup import Setup
+from grpo_jax.training.throughput import peak_flops
 from grpo_jax.user_code import source_fingerprint
 
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "transformers")
 # These decide how the work is done or watched, and not what is trained.
 _FREE = (
     "steps",
+    "max_rollouts",
+    "curriculum.revisit",
+    "episode.timeout",
+    "episode.concurrency",
     "mesh.",
     "checkpoint.every",
     "checkpoint.keep",
@@ -58,11 +63,14 @@ def describe(setup: Setup) -> dict[str, Any]:
             "count": setup.mesh.size,
             "hosts": jax.process_count(),
             "mesh": dict(setup.mesh.shape),
+            "peak_flops": peak_flops(setup.config, setup.mesh),
         },
         "code": {
             "rewards": task.scorer.versions,
             "eval_rewards": task.eval_scorer.versions,
             "loss": function and source_fingerprint(function),
+            "process": (scorer := setup.collector.step_scorer) and scorer.version,
+            "environments": {name: stage.version for name, stage in task.stages.items()},
         },
         "checkpoints": None,  # where they are, if not in the run directory
         "changes": [],
@@ -118,6 +126,9 @@ def resumed(old: dict[str, Any], new: dict[str, Any], step: int) -> dict[str, An
         for key in ("code", "versions", "devices")
         if old[key] != new[key]
     ]
+    before, after = (document["config"]["curriculum"] for document in (old, new))
+    if before != after:
+        changes.append({"after_step": step, "what": "curriculum", "from": before, "to": after})
     kept = {key: old[key] for key in ("schedule_steps", "compute_dtype", "checkpoints")}
     return new | kept | {"changes": old["changes"] + changes}
 
@@ -125,6 +136,6 @@ def resumed(old: dict[str, Any], new: dict[str, Any], step: int) -> dict[str, An
 def _reference(setup: Setup) -> str | None:
     if not setup.config.uses_reference:
         return None
-    return (
-        "the policy after its warm start" if setup.config.warm_start.steps else "the initial model"
-    )
+    every, warmed = setup.config.reference.refresh_every, setup.config.warm_start.steps
+    start = "the policy after its warm start" if warmed else "the initial model"
+    return f"{start}, then the policy after every {every} steps" if every else start
