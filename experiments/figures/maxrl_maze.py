@@ -13,7 +13,7 @@ from grpo_jax.config import from_flat
 from grpo_jax.study.runs import Run
 from grpo_jax.tasks import load_task, maze
 
-_BLIND = "commonest routes, maze unseen"
+_BLIND = "maze-blind"
 
 
 def run(session: Session) -> None:
