@@ -34,7 +34,7 @@ STUDY = Study(
     variants=dict(
         zip(_ADDITIONS, itertools.accumulate(_ADDITIONS.values(), operator.or_), strict=True)
     ),
-    protocol=Protocol(rates=(1e-5, 3e-5, 1e-4), shared_rate=True),
+    protocol=Protocol(rates=(1e-5, 3e-5, 1e-4, 3e-4), shared_rate=True),
     claims=[
         Claim(
             "Clip-higher keeps more entropy in the last quarter",

@@ -15,7 +15,7 @@ STUDY = Study(
         OUTCOME: {"recipe": "grpo"},
         PROCESS: {"recipe": "grpo", "process.rewards": "maze"},
     },
-    protocol=Protocol(rates=(3e-5, 1e-4, 3e-4)),
+    protocol=Protocol(rates=(3e-5, 1e-4, 3e-4, 1e-3)),
     claims=[
         Claim(
             "GRPO ends at a higher pass@1 than online rejection fine-tuning",

@@ -14,6 +14,7 @@ def get_config() -> ConfigDict:
     config = maxrl_gsm8k.get_config()
     config.task.eval_size = 64  # the test questions with the lowest hashes
     config.eval.samples = 32
+    config.rollout.wave_size = 32  # 5.4 GB of cache, which is more than a CPU's default allows
     return config
 
 

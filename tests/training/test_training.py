@@ -40,9 +40,10 @@ def test_a_run_directory_holds_what_the_manual_says(tmp_path):
 def test_every_recipe_learns_mazes(tmp_path, recipe):
     settings = {"recipe": recipe, "steps": 40, "update.minibatches": 4, "checkpoint.every": 0}
     settings |= {"rollout.prompts_per_step": 16, "warm_start.learning_rate": 5e-3}
-    train_tiny(tmp_path, settings | {"eval.every": 40, "task.eval_size": 12, "eval.samples": 32})
+    settings |= {"optimizer.learning_rate": 3e-4, "task.eval_share": 0.3, "task.eval_size": 40}
+    train_tiny(tmp_path, settings | {"eval.every": 40, "eval.samples": 32})
     before, after = (line["pass@1"] for line in logs(tmp_path, "eval"))
-    assert after > before + 0.05
+    assert after > before + 0.1
 
 
 def test_variants_with_one_seed_share_their_start_and_their_programs(tmp_path):

@@ -112,7 +112,9 @@ def _draw(axes: Axes, panel: Panel, colours: dict[str, str]) -> None:
         elif curve.kind == "points":
             axes.errorbar(x, y, margin, fmt="o", markersize=3.5, linewidth=1, **style)
         elif curve.kind == "reference":
-            axes.plot(x, y, linestyle=dashes[curve.like or curve.label], linewidth=1.2, zorder=3, **style)
+            axes.plot(
+                x, y, linestyle=dashes[curve.like or curve.label], linewidth=1.2, zorder=3, **style
+            )
         else:
             axes.fill_between(x, y - margin, y + margin, color=colour, alpha=0.14, linewidth=0)
             axes.plot(x, y, marker="o" if len(x) <= 12 else "", markersize=3, **style)
