@@ -8,7 +8,7 @@ from experiments.figures.harness.study import Study
 
 GROUP_SIZES = (4, 16)
 # As in the paper's code, only the advantage differs: every loss is a mean over tokens.
-METHODS = {
+METHODS: dict[str, dict[str, object]] = {
     "MaxRL": {"advantage.normalization": "mean"},
     "GRPO": {"advantage.normalization": "std", "advantage.ddof": 1},
     "RLOO": {"advantage.normalization": "none", "advantage.baseline": "leave_one_out"},

@@ -25,7 +25,7 @@ def main(argv: Sequence[str]) -> int:
         parser.error(f"{unknown[0]} is not one of all, {', '.join(NAMES)}")
     if not args.names:
         for name in NAMES:
-            print(f"{name:<22}{_script(name).__doc__.splitlines()[0]}")
+            print(f"{name:<22}{str(_script(name).__doc__).splitlines()[0]}")
         return 0
 
     from experiments.figures.harness.session import Session

@@ -1,5 +1,7 @@
 """DAPO: clip-higher, the always-solved share, dynamic sampling and the cumulative ablation."""
 
+import numpy as np
+
 from configs.figures.dapo import CLIP_HIGHER, DYNAMIC, FILTERED, STUDY, TOKEN_LEVEL
 from experiments.figures.harness import curves
 from experiments.figures.harness.measures import after, during
@@ -22,12 +24,10 @@ def run(session: Session) -> None:
     rows = []
     for variant in STUDY.variants:
         score = estimate([after(variant, "pass@1")(seed) for seed in seeds])
+        assert score is not None
         # A change that acts on clipped or truncated rollouts is not tested where there are none.
-        means = {
-            key: estimate([during(variant, key)(seed) for seed in seeds]).mean
-            for key in ("clip_fraction", "truncated_share")
-        }
-        rollouts = estimate([after(variant, "total_rollouts")(seed) for seed in seeds]).mean
-        row = {"variant": variant, "pass@1": score.mean, "±": score.margin}
-        rows.append(row | means | {"rollouts": round(rollouts)})
+        measures = {key: during(variant, key) for key in ("clip_fraction", "truncated_share")}
+        measures["rollouts"] = after(variant, "total_rollouts")
+        means = {key: np.mean([measure(s) for s in seeds]) for key, measure in measures.items()}
+        rows.append({"variant": variant, "pass@1": score.mean, "±": score.margin} | means)
     session.table("ablation", rows)

@@ -32,8 +32,9 @@ def run(session: Session) -> None:
     ours, *others = lines
     rows = []
     for other in others:
-        needed = samples_to_reach(other.y[-1], ks, ours.y)
-        row = {"method": other.label, f"pass@{ks[-1]}": other.y[-1]}
+        target = np.asarray(other.y)[-1]
+        needed = samples_to_reach(target, ks, np.asarray(ours.y))
+        row = {"method": other.label, f"pass@{ks[-1]}": target}
         rows.append(row | {"MaxRL's k for that": needed, "saving": ks[-1] / needed})
     session.table("sample_saving", rows)
 

@@ -1,5 +1,7 @@
 """Exact figures: advantages, the clipped ratio, and what each divisor does at a pass rate."""
 
+from typing import Any
+
 import jax
 import numpy as np
 
@@ -43,7 +45,7 @@ def kinds_of_group() -> list[Panel]:
 def clipping() -> list[Panel]:
     ratio = np.linspace(0.5, 1.5, 400)
 
-    def gain(ratio: jax.Array, advantage: float) -> jax.Array:
+    def gain(ratio: np.ndarray | jax.Array, advantage: float) -> jax.Array:
         bounds = {"clip_low": config.CLIP, "clip_high": config.CLIP}
         return -objective.clipped_surrogate(ratio, advantage, np.ones(400), **bounds).losses
 
@@ -105,11 +107,11 @@ def weights() -> list[Panel]:
     ]
 
 
-def _with_advantages(rewards: np.ndarray) -> dict[str, np.ndarray]:
+def _with_advantages(rewards: np.ndarray) -> dict[str, Any]:
     return {"reward": rewards, "advantage": group_advantages(rewards)}
 
 
-def _bars(title: str, series: dict[str, np.ndarray]) -> Panel:
+def _bars(title: str, series: dict[str, Any]) -> Panel:
     curves = [
         Curve(label, [str(i + 1) for i in range(len(values))], values, kind="bars")
         for label, values in series.items()

@@ -39,18 +39,19 @@ def judge(claims: Sequence[Claim], units: Sequence[Any]) -> list[dict[str, Any]]
         excess = statistics.paired_difference(
             left - right - claim.margin, family=1, resolution=_RESOLUTION
         )
-        low, high = excess.bounds if excess.margin is not None else (math.nan, math.nan)
+        half = math.nan if excess.margin is None else excess.margin
+        difference = excess.mean + claim.margin
         rows.append(
             {
                 "claim": claim.text,
                 "left": float(left.mean()),
                 "right": float(right.mean()),
-                "difference": excess.mean + claim.margin,
-                "low": low + claim.margin,
-                "high": high + claim.margin,
+                "difference": difference,
+                "low": difference - half,
+                "high": difference + half,
                 "margin": claim.margin,
                 "units": len(units),
-                "verdict": "inconclusive" if math.isnan(low) else _VERDICTS[excess.verdict],
+                "verdict": "inconclusive" if math.isnan(half) else _VERDICTS[excess.verdict],
             }
         )
     return rows

@@ -102,7 +102,7 @@ def _draw(axes: Axes, panel: Panel, colours: dict[str, str]) -> None:
     for curve in panel.curves:
         x, y, margin = curve.arrays()
         colour = _GREY if curve.kind == "reference" else colours[curve.like or curve.label]
-        style = {"color": colour, "label": None if curve.like else curve.label}
+        style: dict[str, Any] = {"color": colour, "label": None if curve.like else curve.label}
         if curve.kind == "bars":
             width, places = 0.8 / len(bars), np.arange(len(x))
             shift = (bars.index(curve.label) + 0.5) * width - 0.4

@@ -34,9 +34,8 @@ class Session:
     def remembered(self, name: str, settings: Row, compute: Callable[[], Row]) -> Row:
         """The result of `compute`, which runs only if no earlier invocation stored one."""
         path, settings = self._path(f"{name}.json"), json.loads(files.to_json(settings))
-        if not path.exists():
+        while (stored := files.read_document(path)) is None:
             files.write_document(path, {"settings": settings, "result": compute()})
-        stored = files.read_document(path)
         if stored["settings"] != settings:
             raise UsageError(f"{path} was made with other settings. Use a new workdir")
         return stored["result"]

@@ -15,7 +15,7 @@ from grpo_jax.records.sweep import SweepDirectory
 from grpo_jax.study import launch, sweep, sweep_design
 from grpo_jax.study.runs import Run, read_runs
 
-Seed = Mapping[str, Run]  # one seed's runs, by variant
+Seed = dict[str, Run]  # one seed's runs, by variant
 
 _START_SEED = 1000
 SMOKE = {
