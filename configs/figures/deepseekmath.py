@@ -13,7 +13,7 @@ STUDY = Study(
     variants={
         RFT: {"recipe": "rft"},
         OUTCOME: {"recipe": "grpo"},
-        PROCESS: {"recipe": "grpo", "process.rewards": "maze"},
+        PROCESS: {"recipe": "grpo", "process.rewards": "maze", "rollout.step_tokens": 1},
     },
     protocol=Protocol(rates=(3e-5, 1e-4, 3e-4, 1e-3)),
     claims=[

@@ -1,5 +1,6 @@
 """Transformers as the independent implementation. These need torch, and one needs a download."""
 
+import json
 import os
 import subprocess
 import sys
@@ -195,9 +196,12 @@ def test_a_reward_model_scores_as_in_transformers(tmp_path, kind, labels):
 
 
 def test_smollm2_plays_a_calculator_episode(tmp_path):
-    """The prompt shows one call, since a model this small rarely makes one by itself."""
-    shown = '<tool_call>{"name": "calculator", "arguments": {"expression": "2 * 3"}}</tool_call>'
-    chat = [("user", "What is 2 * 3?"), ("assistant", shown), ("tool", "6"), ("assistant", "6")]
+    """The prompt shows some calls, since a model this small makes none by itself."""
+    chat = []
+    for a, b in [(2, 3), (14, 52), (31, 9), (12, 45)]:
+        call = json.dumps({"name": "calculator", "arguments": {"expression": f"{a} * {b}"}})
+        chat += [("user", f"What is {a} * {b}?"), ("assistant", f"<tool_call>{call}</tool_call>")]
+        chat += [("tool", str(a * b)), ("assistant", str(a * b))]
     chat.append(("user", "What is 17 * 23?"))
     row = {"prompt": [{"role": role, "content": text} for role, text in chat], "answer": "391"}
     settings = {"model.name": SMOL, "model.compute_dtype": "float32", "task.tools": "calculator"}
@@ -206,7 +210,6 @@ def test_smollm2_plays_a_calculator_episode(tmp_path):
     setup = prepare(resolve(presets.files(), settings), examples=[row])
     policy = warmed_state(setup).policy
     batch, _, _ = setup.collector.collect(policy, 1, 0, Curriculum(setup.config.curriculum, {}))
-    print(*batch.text, batch.score, sep="\n---\n")
     assert any("tool\n391\nassistant" in text for text in batch.text)
     expected = their_logp(SMOL, batch.prompt_tokens, batch.group, batch.tokens, temperature=0.5)
     np.testing.assert_allclose(batch.old_logp, expected * batch.sampled, atol=1e-3)

@@ -61,8 +61,9 @@ def test_a_method_is_the_same_on_four_devices(tmp_path, mode):
         np.testing.assert_array_equal(one.tokens, four.tokens)
         np.testing.assert_allclose(one.advantage, four.advantage, atol=2e-3)
     for one, four in zip(logs(tmp_path / "one"), logs(tmp_path / "four"), strict=True):
+        assert one.keys() == four.keys()
         for name in ("loss", "grad_norm", "value_loss"):
-            assert one.get(name) == pytest.approx(four.get(name), rel=2e-3, abs=1e-4)
+            assert one.get(name, 0) == pytest.approx(four.get(name, 0), rel=2e-3, abs=1e-4)
 
 
 @pytest.mark.parametrize("settings", [{}, {"model.lora_rank": 2}])
