@@ -65,9 +65,11 @@ class Rule:
     greedy: bool = dataclasses.field(metadata={"static": True})
 
 
-def _chunk(span: int) -> int:
+def _chunk(span: int, mesh: Mesh) -> int:
     """How many cached positions are read at once. Chunks not yet written are skipped."""
-    return span if span <= 32 else min(max(32, trees.power_of_two(span) // 8), 512)
+    # A CPU copies each chunk, and the copy should stay in the processor's cache.
+    most = 32 if mesh.devices.flat[0].platform == "cpu" else 512
+    return span if span <= 32 else min(max(32, trees.power_of_two(span) // 8), most)
 
 
 def _placed(wave: Wave, mesh: Mesh) -> Wave:
@@ -112,7 +114,7 @@ def start(
     """A wave with nothing sampled yet. Rows that only pad it start as `done`."""
     blocks, group, span, _ = uniforms.shape
     layers, _, kv_heads, _, d = prompt_cache[0].shape
-    shape = (layers, blocks, group, kv_heads, span + -span % _chunk(span), d)
+    shape = (layers, blocks, group, kv_heads, span + -span % _chunk(span, mesh), d)
     empty = jnp.zeros(shape, prompt_cache[0].dtype)
     rows = Rows(
         hidden=jnp.broadcast_to(hidden[:, None], (blocks, group, hidden.shape[-1])),
@@ -163,7 +165,8 @@ def decode(
 
             def attend(q: jax.Array, k: jax.Array, v: jax.Array, layer: jax.Array) -> jax.Array:
                 q, k, v = (sharding.pinned(x, by_cache) for x in (q, k, v))
-                return sharding.pinned(_attend(wave, at, model.dtype, q, k, v, layer), by_cache)
+                mixed = _attend(wave, at, model.dtype, _chunk(span, mesh), q, k, v, layer)
+                return sharding.pinned(mixed, by_cache)
 
             return forward(model, weights, token, positions, attend)
 
@@ -248,9 +251,12 @@ def _sample(
 
 
 def _attend(
-    wave: Wave, at: Any, dtype: str, q: jax.Array, k: jax.Array, v: jax.Array, layer: jax.Array
+    wave: Wave, at: Any, dtype: str, size: int, q: jax.Array, k: jax.Array, v: jax.Array, layer: Any
 ) -> jax.Array:
-    """Attends from each row's new token to its prompt, its `at` earlier tokens and itself."""
+    """Attends from each row's new token to its prompt, its `at` earlier tokens and itself.
+
+    Earlier tokens are read `size` at a time.
+    """
     blocks, group, kv_heads, d = k.shape
     shape, q = q.shape, q.reshape(blocks, group, kv_heads, -1, d)
 
@@ -265,7 +271,6 @@ def _attend(
     by_row = (x.reshape(blocks, kv_heads, group, -1, x.shape[-1]).swapaxes(1, 2) for x in prompt)
     own_score = jnp.sum(q * k[:, :, :, None], axis=-1, keepdims=True)
     total = Softmax(*by_row).join(Softmax(own_score, jnp.ones_like(own_score), v[:, :, :, None]))
-    size = _chunk(wave.rows.tokens.shape[-1])
 
     def add_chunk(i: jax.Array | int, total: Softmax) -> Softmax:
         corner, extent = (layer, 0, 0, 0, i * size, 0), (1, blocks, group, kv_heads, size, d)
