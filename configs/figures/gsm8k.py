@@ -8,13 +8,15 @@ from experiments.figures.harness.claims import Claim
 PUBLISHED = {1: 0.07, 32: 0.54}  # pass@k on GSM8K-Platinum, read off the paper's plot
 TOLERANCE = {1: 0.05, 32: 0.15}
 GROUP_SIZES = (2, 4, 8, 16)
+QUESTIONS_AT_ONCE = 2
 
 
 def get_config() -> ConfigDict:
     config = maxrl_gsm8k.get_config()
-    config.task.eval_size = 64  # the test questions with the lowest hashes
+    config.task.eval_size = 32  # the test questions with the lowest hashes
     config.eval.samples = 32
-    config.rollout.wave_size = 32  # 5.4 GB of cache, which is more than a CPU's default allows
+    config.rollout.max_new_tokens = 512  # the paper allows 2,048, which a CPU spends on loops
+    config.rollout.wave_size = 32 * QUESTIONS_AT_ONCE
     return config
 
 

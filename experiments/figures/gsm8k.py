@@ -35,7 +35,8 @@ def run(session: Session) -> None:
     settings = resolve(config.get_config(), flags)
     if settings.eval.samples < (most := max(*config.PUBLISHED, *config.GROUP_SIZES)):
         raise UsageError(f"eval.samples must be at least {most}")
-    right = _sample(session, prepare(settings))
+    right, cut = _sample(session, prepare(settings))
+    session.table("rollouts", [{"sampled": right.size, "right": right.sum(), "cut off": cut.sum()}])
     ks, samples = settings.eval.sizes(), settings.eval.samples
     passes = np.transpose([theory.pass_at_k(samples, right.sum(axis=1), k) for k in ks])
     session.table("verdicts", judge(config.CLAIMS, [dict(zip(ks, p, strict=True)) for p in passes]))
@@ -46,8 +47,11 @@ def run(session: Session) -> None:
     session.figure("gsm8k", panels)
 
 
-def _sample(session: Session, setup: Setup) -> np.ndarray:
-    """[questions, samples] which rollouts are right. Each question is stored as it finishes."""
+def _sample(session: Session, setup: Setup) -> tuple[np.ndarray, np.ndarray]:
+    """Which rollouts[questions, samples] are right, and which were cut off.
+
+    Questions are stored as they finish.
+    """
     settings, collector, questions = setup.config, setup.collector, setup.task.test
     sampling = dataclasses.replace(
         settings.rollout.sampling, temperature=settings.eval.temperature, top_p=settings.eval.top_p
@@ -57,25 +61,28 @@ def _sample(session: Session, setup: Setup) -> np.ndarray:
     def weights() -> Weights:
         return warmed_state(setup).decoding_weights(setup.dtype, setup.mesh)
 
-    def answer(index: int) -> dict[str, Any]:
+    def answer(first: int) -> dict[str, Any]:
+        asked = questions[first : first + config.QUESTIONS_AT_ONCE]
         batch, _ = collector.sample_groups(
             weights(),
-            collector.renderer.render([questions[index]]),
+            collector.renderer.render(asked),
             settings.eval.samples,
             sampling,
             setup.task.eval_scorer,
-            key=(settings.seed, EVALUATION, index, 0),
+            key=(settings.seed, EVALUATION, first, 0),
             finished_steps=0,
         )
-        right = (batch.score >= settings.eval.success) & (batch.finish != "length")
-        terminal.say(f"[{index + 1}/{len(questions)}] {right.sum()} of {len(right)} right")
-        return {"right": right, "text": batch.text}
+        cut = batch.finish == "length"
+        right = (batch.score >= settings.eval.success) & ~cut
+        terminal.say(f"[{first + len(asked)}/{len(questions)}] {right.sum()} of {len(right)} right")
+        return {"right": right, "cut": cut, "length": batch.length, "text": batch.text}
 
     results = [
         session.remembered(f"questions/{i}", to_dict(settings), functools.partial(answer, i))
-        for i in range(len(questions))
+        for i in range(0, len(questions), config.QUESTIONS_AT_ONCE)
     ]
-    return np.array([result["right"] for result in results])
+    right, cut = (np.concatenate([r[key] for r in results]) for key in ("right", "cut"))
+    return right.reshape(len(questions), -1), cut.reshape(len(questions), -1)
 
 
 def _flat(right: np.ndarray) -> Panel:
