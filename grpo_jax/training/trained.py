@@ -59,9 +59,10 @@ def open_checkpoint(
             raise UsageError(f"{key} belongs to training; scoring takes {', '.join(_SCORING_KEYS)}")
     values = _located(flatten(document["config"]), document["directory"])
     values |= {"mesh.data": 1, "mesh.fsdp": -1, "mesh.tensor": 1, "loss.function": ""}
-    values |= {"eval.metric": "pass@1", "model.compute_dtype": document["compute_dtype"]}
+    values |= {"model.compute_dtype": document["compute_dtype"]}
     values |= {"process.rewards": "", "process.outcome_weight": 1.0}
     trained = from_flat(values)
+    values["eval.metric"] = "pass@1"  # valid for any eval.samples; `trained` selects the step
     has_test = trained.eval.every or trained.task.kind == "gsm8k" or trained.task.eval_file
     if other := overrides.get("task.eval_file"):
         # Only that file is read. It stands in for the training file, which a task must have.

@@ -6,7 +6,8 @@ from grpo_jax.rollout.collect import EVALUATION
 from grpo_jax.training import evaluation
 from grpo_jax.training.config import EvalConfig
 from grpo_jax.training.start import new_state
-from tests.support import tiny_setup
+from grpo_jax.training.trained import evaluate_run
+from tests.support import tiny_setup, train_tiny
 
 
 @pytest.mark.parametrize(
@@ -35,3 +36,13 @@ def test_every_prompt_is_scored_once_and_pass_at_k_is_unbiased(monkeypatch):
     assert [line[k] for k in ("count", "pass@1", "pass@2", "pass@4")] == [11, 0.25, 0.5, 1]
     assert sum(part["count"] for part in line["slices"].values()) == 11
     assert np.isfinite(jax.tree.leaves(line)).all()
+
+
+def test_eval_scores_the_checkpoint_that_the_runs_own_metric_selected(tmp_path):
+    def rising(completions, trainer_state):
+        return [trainer_state.global_step / 10] * len(completions)  # never enough to pass
+
+    settings = {"eval.select": "best", "eval.metric": "reward", "task.validation_size": 4}
+    summary = train_tiny(tmp_path, settings | {"warm_start.steps": 0}, rewards=[rising])
+    assert summary["selected_step"] == 4
+    assert evaluate_run(tmp_path, None, {"mesh.fsdp": 1, "eval.samples": 2})["step"] == 4
