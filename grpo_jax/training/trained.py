@@ -69,6 +69,7 @@ def open_checkpoint(
         values |= {"task.name": "files", "task.train_file": other, "task.mix": ()}
         values |= {"task.validation_file": "", "task.validation_share": 0.0}
         values |= {"task.validation_size": None, "task.eval_size": None}
+        values |= {"task.demonstration_column": ""}
     elif held_out and not has_test:
         raise UsageError(
             f"{directory.path} held no prompts out (eval.every=0): give --config.task.eval_file"

@@ -58,11 +58,13 @@ def test_own_data_rewards_and_model_from_preview_to_export(tmp_path, capsys, mon
     (tmp_path / "train.csv").write_bytes(f"\ufeffQuestion;Answer;level\r\n{rows}".encode())
     dev = [{"question": f"And {n}?", "answer": n, "level": "easy"} for n in range(3)]
     (tmp_path / "dev.jsonl").write_text("\n".join(map(json.dumps, dev)))
-    (tmp_path / "more.jsonl").write_text("\n".join(map(json.dumps, dev[:2])))
+    more = [{"prompt": f"Or {n}?", "answer": n, "level": "easy"} for n in range(2)]
+    (tmp_path / "more.jsonl").write_text("\n".join(map(json.dumps, more)))  # no demonstrations
     (tmp_path / "my_rewards.py").write_text(REWARDS)
     settings = {
         "task.train_file": "train.csv",
         "task.eval_file": "dev.jsonl",
+        "task.demonstration_column": "question",
         "task.rewards": "math,my_rewards.py:brevity",
         "model.name": "base",
         "steps": 2,
