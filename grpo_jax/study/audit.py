@@ -20,7 +20,7 @@ from grpo_jax.records.run import LOGS, Line, RunDirectory
 from grpo_jax.rollout import judging
 from grpo_jax.rollout.curriculum import Curriculum
 from grpo_jax.rollout.diagnostics import batch_statistics
-from grpo_jax.training.checkpoints import saved_steps
+from grpo_jax.training.checkpoints import location, saved_steps
 from grpo_jax.training.config import RunConfig
 
 _FLOAT32: dict[str, Any] = {"rtol": 1e-5, "atol": 1e-6}  # processors round differently
@@ -53,7 +53,7 @@ def verify(run: RunDirectory, step: int | None = None) -> Verification:
     problems = result.problems
     summary = _read_summary(run, problems)
     result.finished = summary.get("status") == "finished"
-    due = config.steps if result.finished else max(saved_steps(run.checkpoints), default=0)
+    due = config.steps if result.finished else max(saved_steps(location(run, document)), default=0)
     if result.finished and config.is_over(0, summary.get("rollouts", 0)):
         due = summary.get("step", due)
     logs = {log: _by_step(run, log, problems) for log in LOGS}

@@ -228,6 +228,14 @@ def test_a_missing_piece_or_a_wrong_budget_is_named(run, capsys, damage, words):
     assert words in err
 
 
+def test_an_unfinished_run_must_reach_a_checkpoint_that_is_kept_elsewhere(run, tmp_path):
+    elsewhere = run.checkpoints.rename(tmp_path / "elsewhere")
+    run.write_config(run.require_config() | {"checkpoints": str(elsewhere)})
+    run.write_summary({"status": "running"})
+    edit_log(run, "metrics", lambda lines: lines[:-1])
+    assert verify(run).problems == [f"{run.log_path('metrics')} lacks step 8"]
+
+
 def test_a_damaged_chunk_does_not_hide_the_others(run, capsys):
     (path := chunk_of_step_3(run)).write_bytes(b"")
     status, out, err = audit(capsys, run.path, "--json")
