@@ -1,5 +1,6 @@
 import copy
 import json
+from pathlib import Path
 
 import pytest
 
@@ -80,6 +81,11 @@ def test_presets_survive_json_and_refuse_new_keys(name):
     assert from_dict(json.loads(json.dumps(to_dict(resolved)))) == resolved
     with pytest.raises(AttributeError, match="locked"):
         config.loss.kl_coeff = 1
+
+
+def test_a_path_in_a_mix_is_stored_as_text():
+    resolved = resolve(presets.files(), {"task.mix": [{"train_file": Path("a.csv")}]})
+    assert json.loads(json.dumps(to_dict(resolved)))["task"]["mix"] == [{"train_file": "a.csv"}]
 
 
 def test_the_manual_lists_the_current_settings():

@@ -80,9 +80,10 @@ class TaskConfig:
             "".encode(self.encoding or "utf-8")
         except LookupError:
             raise UsageError(f"task.encoding={self.encoding!r} is no known encoding.") from None
-        if not isinstance(self.mix, tuple | list) or not all(hasattr(e, "keys") for e in self.mix):
+        if not isinstance(self.mix, tuple | list) or not all(hasattr(e, "items") for e in self.mix):
             raise UsageError("task.mix must be a sequence of dicts, one for each task.")
-        object.__setattr__(self, "mix", tuple(dict(entry) for entry in self.mix))
+        mix = ({k: str(v) if isinstance(v, Path) else v for k, v in e.items()} for e in self.mix)
+        object.__setattr__(self, "mix", tuple(mix))
         if self.mix:
             self.parts()
 
