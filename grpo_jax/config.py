@@ -16,6 +16,7 @@ from ml_collections import ConfigDict
 from grpo_jax import terminal
 from grpo_jax.errors import UsageError
 from grpo_jax.recipes import RECIPES
+from grpo_jax.settings import flatten
 from grpo_jax.training.config import RunConfig
 
 _WORDS = {"true": True, "false": False, "1": True, "0": False}
@@ -93,17 +94,6 @@ def from_flat(flat: Mapping[str, Any]) -> RunConfig:
 
 def to_dict(config: RunConfig) -> dict[str, Any]:
     return dataclasses.asdict(config)
-
-
-def flatten(nested: Mapping[str, Any]) -> dict[str, Any]:
-    """Sections' values by dotted key."""
-    flat: dict[str, Any] = {}
-    for name, value in nested.items():
-        if isinstance(value, Mapping):
-            flat |= {f"{name}.{key}": item for key, item in value.items()}
-        else:
-            flat[name] = value
-    return flat
 
 
 def typed(values: Mapping[str, Any]) -> dict[str, Any]:

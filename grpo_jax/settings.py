@@ -2,9 +2,23 @@
 
 import dataclasses
 import math
+from collections.abc import Mapping
 from typing import Any
 
 from grpo_jax.errors import UsageError
+
+# Keys, or their starts, that decide how the work is done or watched, and not what is learned.
+OPERATIONAL = (
+    "checkpoint.every",
+    "checkpoint.keep",
+    "episode.concurrency",
+    "logging.",
+    "mesh.",
+    "model.attention",
+    "rollout.wave_size",
+    "update.microbatch_tokens",
+    "update.remat",
+)
 
 
 def setting(
@@ -38,3 +52,14 @@ def check(section: Any) -> None:
         else:
             continue
         raise UsageError(f"{field.name} must be {expected}, got {value!r}")
+
+
+def flatten(nested: Mapping[str, Any]) -> dict[str, Any]:
+    """Sections' values by dotted key."""
+    flat: dict[str, Any] = {}
+    for name, value in nested.items():
+        if isinstance(value, Mapping):
+            flat |= {f"{name}.{key}": item for key, item in value.items()}
+        else:
+            flat[name] = value
+    return flat

@@ -7,12 +7,11 @@ from typing import Any
 import numpy as np
 
 from grpo_jax.recipes import RECIPES
+from grpo_jax.settings import OPERATIONAL
 from grpo_jax.study.comparison import RATE, Comparison, Variant, identity, spell
 from grpo_jax.study.runs import Run, mapping
 
-# These decide how the work is done or watched, and not what is learned.
-_HARMLESS = ("seed", "mesh.", "checkpoint.", "logging.", "update.remat", "update.microbatch_tokens",
-             "rollout.wave_size", "episode.concurrency")  # fmt: skip
+_HARMLESS = (*OPERATIONAL, "seed", "checkpoint.directory")
 # What a run records beside its config, and the settings whose change would explain a difference.
 _PROVENANCE = {
     "data": ("task.", "eval.every"),

@@ -12,6 +12,7 @@ from grpo_jax.errors import UsageError
 from grpo_jax.records.alerts import Alert, find_alerts
 from grpo_jax.records.run import Line, Log, RunDirectory
 from grpo_jax.records.sweep import SweepDirectory, SweepEntry
+from grpo_jax.settings import flatten
 
 Columns = dict[str, np.ndarray]
 BUDGETS = ("rollouts", "tokens", "groups_accepted", "groups_discarded", "updates", "eval_rollouts")
@@ -142,7 +143,7 @@ def _read(directory: RunDirectory, entry: SweepEntry | None) -> Run:
             return None
 
     run.document = sound(directory.read_config) or {}
-    run.config = _flatten(run.document.get("config", {}))
+    run.config = flatten(run.document.get("config", {}))
     summary = sound(directory.read_summary)
     run.summary = summary or {}
     started = "running" if run.document else "pending"
@@ -189,14 +190,3 @@ def _columns(lines: list[Line]) -> Columns:
 
 def _last(column: np.ndarray | None) -> float:
     return float(column[-1]) if column is not None and len(column) else math.nan
-
-
-def _flatten(nested: dict[str, Any]) -> dict[str, Any]:
-    """As `grpo_jax.config.flatten`, whose module imports JAX."""
-    flat: dict[str, Any] = {}
-    for name, value in nested.items():
-        if isinstance(value, dict):
-            flat |= {f"{name}.{key}": item for key, item in value.items()}
-        else:
-            flat[name] = value
-    return flat

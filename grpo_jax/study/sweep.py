@@ -9,10 +9,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from grpo_jax import terminal
-from grpo_jax.config import flatten, to_dict
+from grpo_jax.config import to_dict
 from grpo_jax.errors import UsageError
 from grpo_jax.records import files
 from grpo_jax.records.sweep import SweepDirectory, SweepEntry
+from grpo_jax.settings import flatten
 from grpo_jax.study.launch import Job, Launcher
 from grpo_jax.study.sweep_design import Run
 from grpo_jax.training import provenance

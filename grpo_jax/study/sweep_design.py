@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 from ml_collections import ConfigDict
 
-from grpo_jax.config import flatten, resolve, to_dict, typed
+from grpo_jax.config import resolve, to_dict, typed
 from grpo_jax.errors import UsageError
+from grpo_jax.settings import flatten
 from grpo_jax.training.config import RunConfig
 
 Point = dict[str, Any]

@@ -12,29 +12,17 @@ import jax
 
 import grpo_jax
 from grpo_jax import hosts
-from grpo_jax.config import flatten, to_dict
+from grpo_jax.config import to_dict
 from grpo_jax.errors import UsageError
 from grpo_jax.records import files
 from grpo_jax.records.run import RunDirectory
+from grpo_jax.settings import OPERATIONAL, flatten
 from grpo_jax.training.setup import Setup
 from grpo_jax.training.throughput import peak_flops
 from grpo_jax.user_code import source_fingerprint
 
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "transformers")
-# These decide how the work is done or watched, and not what is trained.
-_FREE = (
-    "steps",
-    "episode.timeout",
-    "episode.concurrency",
-    "mesh.",
-    "checkpoint.every",
-    "checkpoint.keep",
-    "logging.",
-    "update.microbatch_tokens",
-    "update.remat",
-    "model.attention",
-    "rollout.wave_size",
-)
+_FREE = (*OPERATIONAL, "steps", "episode.timeout")
 # These may move, as long as the fingerprint shows the same content.
 _LOCATIONS = {
     "model": ("model.name",),

@@ -10,7 +10,7 @@ from typing import Any
 import safetensors
 from jax.sharding import Mesh
 
-from grpo_jax.config import flatten, from_flat, typed
+from grpo_jax.config import from_flat, typed
 from grpo_jax.errors import UsageError
 from grpo_jax.models import weights
 from grpo_jax.models.export import write_model
@@ -20,6 +20,7 @@ from grpo_jax.models.transformer import Weights
 from grpo_jax.records import files
 from grpo_jax.records.run import RunDirectory
 from grpo_jax.rollout.collect import EVALUATION
+from grpo_jax.settings import flatten
 from grpo_jax.training.checkpoints import Checkpoints, location, saved_steps
 from grpo_jax.training.config import RunConfig
 from grpo_jax.training.evaluation import evaluate

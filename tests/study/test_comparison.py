@@ -113,6 +113,11 @@ def test_a_recipe_and_the_mesh_explain_their_differences(tmp_path):
     assert cautions(tmp_path, variants) == ""
 
 
+def test_the_attention_kernel_is_no_undeclared_difference(tmp_path):
+    portable = {"config": {"model.attention": "portable"}}
+    assert cautions(tmp_path, [(STD, [0.1, 0.5]), (MEAN, [0.2, 0.3], portable)]) == ""
+
+
 def test_changed_data_is_an_undeclared_difference(tmp_path):
     sweep = SweepDirectory(write_sweep(tmp_path, [(STD, SCORES), (MEAN, [0.2, 0.3])]))
     run = sweep.run(sweep.read()[-1])
