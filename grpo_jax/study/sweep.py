@@ -13,7 +13,6 @@ from grpo_jax.config import to_dict
 from grpo_jax.errors import UsageError
 from grpo_jax.records import files
 from grpo_jax.records.sweep import SweepDirectory, SweepEntry
-from grpo_jax.settings import flatten
 from grpo_jax.study.launch import Job, Launcher
 from grpo_jax.study.sweep_design import Run
 from grpo_jax.training import provenance
@@ -35,7 +34,7 @@ def plan(directory: SweepDirectory, runs: Sequence[Run]) -> tuple[list[Job], lis
     for entry in earlier:
         with contextlib.suppress(UsageError):  # a damaged run fails when its turn comes
             if document := directory.run(entry).read_config():
-                values = flatten(document["config"])
+                values = provenance.stored_settings(document["config"])
                 entry = dataclasses.replace(entry, settings={key: values[key] for key in keys})
                 present[_identity(entry)] = entry, document["config"]
     jobs, taken = [], {entry.name.lower() for entry, _ in present.values()}

@@ -12,7 +12,7 @@ import jax
 
 import grpo_jax
 from grpo_jax import hosts
-from grpo_jax.config import to_dict
+from grpo_jax.config import fields, to_dict
 from grpo_jax.errors import UsageError
 from grpo_jax.records import files
 from grpo_jax.records.run import RunDirectory
@@ -74,11 +74,17 @@ def check_hosts_agree(document: dict[str, Any]) -> None:
             raise UsageError(f"host {index} differs from host 0 in {', '.join(differing)}")
 
 
+def stored_settings(config: dict[str, Any]) -> dict[str, Any]:
+    """A stored config by dotted key. A setting that is newer than the run has its default."""
+    defaults = {key: field.default for key, field in fields().items()}
+    return json.loads(files.to_json(defaults)) | flatten(config)
+
+
 def check_settings(
     run: RunDirectory, old: dict[str, Any], new: dict[str, Any], moved: Container[str] = _LOCATIONS
 ) -> None:
     """Refuses a config that differs in what is trained. The kinds in `moved` may be elsewhere."""
-    before, after = flatten(old), flatten(new)
+    before, after = stored_settings(old), flatten(new)
     free = _FREE + tuple(key for kind, keys in _LOCATIONS.items() if kind in moved for key in keys)
     if before["eval.every"] and after["eval.every"]:
         free += ("eval.every",)
@@ -87,7 +93,7 @@ def check_settings(
     changed = [
         f"{key} was {before[key]!r} and is now {value!r}"
         for key, value in after.items()
-        if before.get(key, value) != value and not key.startswith(free)
+        if before[key] != value and not key.startswith(free)
     ]
     if changed:
         _refuse(run, "; ".join(changed))

@@ -4,9 +4,10 @@ from pathlib import Path
 
 import pytest
 
-from grpo_jax import presets
+from grpo_jax import UsageError, presets
 from grpo_jax.cli import options
 from grpo_jax.cli.main import main
+from grpo_jax.config import to_dict
 from grpo_jax.records.sweep import SweepDirectory
 from grpo_jax.study import launch, sweep
 from grpo_jax.study.sweep_design import design, ineffective
@@ -63,6 +64,23 @@ def test_every_run_gets_its_own_safe_directory(tmp_path):
     names = [job.entry.name for job in jobs]
     assert len({name.lower() for name in names}) == 8
     assert all("/" not in name and len(name) < 200 for name in names)
+
+
+def test_a_setting_that_a_stored_run_predates_had_its_default(tmp_path):
+    def plan(flags, axes):
+        return sweep.plan(directory, design(presets.quickstart(), None, flags, axes, None))[0]
+
+    directory = SweepDirectory(tmp_path)
+    (job,) = plan({}, {})
+    stored = to_dict(job.config)
+    del stored["loss"]["entropy_coef"], stored["curriculum"], stored["max_rollouts"]
+    directory.write([job.entry])
+    directory.run(job.entry).path.mkdir()
+    directory.run(job.entry).write_config({"config": stored})
+    jobs = plan({}, {"loss.entropy_coef": [0, 0.1]})
+    assert [job.entry.name for job in jobs] == ["seed=0", "entropy_coef=0.1,seed=0"]
+    with pytest.raises(UsageError, match=r"loss\.entropy_coef was 0\.0 and is now 0\.1"):
+        plan({"loss.entropy_coef": 0.1}, {})
 
 
 def statuses(directory):
