@@ -52,6 +52,8 @@ def test_flags_are_read_as_their_settings_type(key, text, value):
         ("optimizer.learning_rate", "nan", r"optimizer\.learning_rate must be finite"),
         ("update.minibatches", 17, r"update\.minibatches"),
         ("loss.kl_coef", -1, r"^loss\.kl_coef"),
+        ("model.lora_alpha", 0, r"model\.lora_alpha must be above 0"),
+        ("optimizer.b1", 1, r"optimizer\.b1 must be below 1"),
         ("eval.metric", "pass@3", r"eval\.metric"),
         ("prompt.template_args", "x=1", r"prompt\.template_args"),
     ],

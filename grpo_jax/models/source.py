@@ -32,7 +32,7 @@ class ModelConfig:
     )
     lora_rank: int = setting(0, "Rank of LoRA adapters; 0 trains all weights.", least=0)
     lora_alpha: float | None = setting(
-        None, "Adapters are scaled by alpha / rank; unset means alpha = rank.", least=0
+        None, "Adapters are scaled by alpha / rank; unset means alpha = rank.", above=0
     )
     layers: int = setting(2, "Layers of a random model.", least=1)
     width: int = setting(64, "Width of a random model.", least=2)

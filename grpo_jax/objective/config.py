@@ -4,8 +4,9 @@ import dataclasses
 
 from grpo_jax.objective.kl import KL_ESTIMATORS
 from grpo_jax.objective.ratios import RATIO_LEVELS, SAMPLER_CORRECTIONS
-from grpo_jax.objective.settings import Settings, setting
+from grpo_jax.objective.settings import Settings
 from grpo_jax.objective.surrogates import SURROGATES
+from grpo_jax.settings import setting
 
 AGGREGATIONS = ("token_mean", "sequence_mean", "constant")
 
@@ -26,30 +27,30 @@ class LossConfig(Settings):
         "token", "Whether the ratio is a token's own or its rollout's mean.", choices=RATIO_LEVELS
     )
     clip_low: float | None = setting(
-        0.2, "How far the ratio (clip) or log-ratio (gmpo) may fall.", at_least=0
+        0.2, "How far the ratio (clip) or log-ratio (gmpo) may fall.", least=0
     )
     clip_high: float | None = setting(
-        0.2, "How far the ratio (clip) or log-ratio (gmpo) may rise.", at_least=0
+        0.2, "How far the ratio (clip) or log-ratio (gmpo) may rise.", least=0
     )
     dual_clip: float | None = setting(
         None, "Cap on the ratio where the advantage is negative (clip).", above=1
     )
-    weight_min: float | None = setting(None, "Floor on the detached ratio (cispo).", at_least=0)
+    weight_min: float | None = setting(None, "Floor on the detached ratio (cispo).", least=0)
     weight_max: float | None = setting(
         5.0, "Cap on the detached ratio (cispo, dppo_detached).", above=0
     )
     tau_pos: float = setting(1.0, "Gate temperature for positive advantages (sapo).", above=0)
     tau_neg: float = setting(1.05, "Gate temperature for negative advantages (sapo).", above=0)
     shift_low: float | None = setting(
-        0.2, "How far a token's probability may fall (dppo, dppo_detached).", at_least=0
+        0.2, "How far a token's probability may fall (dppo, dppo_detached).", least=0
     )
     shift_high: float | None = setting(
-        0.2, "How far a token's probability may rise (dppo, dppo_detached).", at_least=0
+        0.2, "How far a token's probability may rise (dppo, dppo_detached).", least=0
     )
     drift_coef: float = setting(
         0.0,
         "Weight of the squared log-ratio, added to any surrogate.",
-        at_least=0,
+        least=0,
         zero_is_off=True,
     )
     drop_zero_advantage: bool = setting(
@@ -62,7 +63,7 @@ class LossConfig(Settings):
         None, "The length by which the constant aggregation divides.", above=0
     )
     kl_coef: float = setting(
-        0.0, "Weight of the KL to the reference policy.", at_least=0, zero_is_off=True
+        0.0, "Weight of the KL to the reference policy.", least=0, zero_is_off=True
     )
     kl_estimator: str = setting("k3", "How the KL term is estimated.", choices=KL_ESTIMATORS)
     kl_cap: float | None = setting(None, "Bound on the size of a token's KL term.", above=0)
@@ -75,7 +76,7 @@ class LossConfig(Settings):
         "How to reweight for the gap between the sampler's and the trainer's probabilities.",
         choices=SAMPLER_CORRECTIONS,
     )
-    sampler_min: float | None = setting(None, "Lower bound on the sampler weight.", at_least=0)
+    sampler_min: float | None = setting(None, "Lower bound on the sampler weight.", least=0)
     sampler_max: float | None = setting(2.0, "Upper bound on the sampler weight.", above=0)
 
     def __post_init__(self) -> None:

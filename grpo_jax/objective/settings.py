@@ -3,7 +3,6 @@
 import dataclasses
 import math
 import numbers
-import operator
 import typing
 from typing import Any
 
@@ -11,31 +10,7 @@ import jax
 import numpy as np
 
 from grpo_jax.objective._arrays import check_choice, check_scalars
-
-_BOUNDS = {"at_least": operator.ge, "above": operator.gt, "at_most": operator.le}
-
-
-def setting(
-    default: Any,
-    doc: str,
-    *,
-    choices: tuple[Any, ...] | None = None,
-    zero_is_off: bool = False,
-    **bounds: float,
-) -> Any:
-    """Declares a field of a `Settings` class.
-
-    Args:
-      default: The value when none is given.
-      doc: One sentence, kept as `metadata["doc"]`.
-      choices: The allowed values, kept as `metadata["choices"]`. Such a field is static.
-      zero_is_off: Whether the value 0 removes a term from the compiled program.
-      **bounds: Any of `at_least`, `above` and `at_most`.
-    """
-    metadata: dict[str, Any] = {"doc": doc, "zero_is_off": zero_is_off, "bounds": bounds}
-    if choices is not None:
-        metadata["choices"] = choices
-    return dataclasses.field(default=default, metadata=metadata)
+from grpo_jax.settings import broken_bound
 
 
 class Settings:
@@ -121,8 +96,6 @@ def _validated_number(field: dataclasses.Field[Any], value: Any, otherwise: str)
     if isinstance(value, bool) or not isinstance(value, kind) or not math.isfinite(value):
         wanted = "a whole number" if whole else "a finite number"
         raise ValueError(f"{field.name}: expected {wanted}{otherwise}, got {value!r}")
-    for relation, bound in field.metadata["bounds"].items():
-        if not _BOUNDS[relation](value, bound):
-            wanted = f"{relation.replace('_', ' ')} {bound}"
-            raise ValueError(f"{field.name}: expected {wanted}{otherwise}, got {value!r}")
+    if bound := broken_bound(field, value):
+        raise ValueError(f"{field.name}: expected {bound}{otherwise}, got {value!r}")
     return int(float(value)) if whole else float(value)

@@ -13,8 +13,9 @@ import numpy as np
 
 from grpo_jax import objective
 from grpo_jax.errors import UsageError
-from grpo_jax.objective.settings import Settings, setting
+from grpo_jax.objective.settings import Settings
 from grpo_jax.rollout.grid import Grid, on_host
+from grpo_jax.settings import setting
 
 ESTIMATORS = (
     "group",
@@ -49,13 +50,11 @@ class AdvantageConfig(Settings):
         "mean", "What is subtracted from the reward.", choices=objective.BASELINES
     )
     ddof: int = setting(0, "0 for the population std, 1 for the sample std.", choices=(0, 1))
-    eps: float = setting(1e-6, "Added to the divisor.", at_least=0)
-    min_std: float = setting(0.0, "Floor under the std, for near-uniform groups.", at_least=0)
-    k: int = setting(2, "Attempts allowed (pass_at_k).", at_least=1)
-    gamma: float = setting(
-        1.0, "Discount per token (discounted_return, gae).", at_least=0, at_most=1
-    )
-    lam: float = setting(0.95, "How little the critic is trusted (gae).", at_least=0, at_most=1)
+    eps: float = setting(1e-6, "Added to the divisor.", least=0)
+    min_std: float = setting(0.0, "Floor under the std, for near-uniform groups.", least=0)
+    k: int = setting(2, "Attempts allowed (pass_at_k).", least=1)
+    gamma: float = setting(1.0, "Discount per token (discounted_return, gae).", least=0, most=1)
+    lam: float = setting(0.95, "How little the critic is trusted (gae).", least=0, most=1)
     whiten_over: str = setting(
         "sequences", "What the last standardisation counts (gdpo).", choices=("sequences", "tokens")
     )
@@ -92,25 +91,23 @@ class ShapingConfig(Settings):
     reward_min: float | None = setting(None, "Floor on the summed reward, before penalties.")
     reward_max: float | None = setting(None, "Cap on the summed reward, before penalties.")
     length_output: float = setting(
-        0.0, "Length penalty weight of output tokens.", at_least=0, zero_is_off=True
+        0.0, "Length penalty weight of output tokens.", least=0, zero_is_off=True
     )
     length_input: float = setting(
-        0.0, "Length penalty weight of input tokens.", at_least=0, zero_is_off=True
+        0.0, "Length penalty weight of input tokens.", least=0, zero_is_off=True
     )
-    length_turns: float = setting(
-        0.0, "Length penalty weight of turns.", at_least=0, zero_is_off=True
-    )
+    length_turns: float = setting(0.0, "Length penalty weight of turns.", least=0, zero_is_off=True)
     overlong_factor: float = setting(
-        0.0, "Penalty for reaching the length limit.", at_least=0, zero_is_off=True
+        0.0, "Penalty for reaching the length limit.", least=0, zero_is_off=True
     )
     overlong_buffer: float = setting(
-        0.2, "Share of the length limit over which that penalty ramps up.", above=0, at_most=1
+        0.2, "Share of the length limit over which that penalty ramps up.", above=0, most=1
     )
     malformed: float = setting(
-        0.0, "Penalty for each malformed turn of an episode.", at_least=0, zero_is_off=True
+        0.0, "Penalty for each malformed turn of an episode.", least=0, zero_is_off=True
     )
     kl_coef: float = setting(
-        0.0, "Weight of the KL to the reference, in the reward.", at_least=0, zero_is_off=True
+        0.0, "Weight of the KL to the reference, in the reward.", least=0, zero_is_off=True
     )
     kl_estimator: str = setting("k1", "How that KL is estimated.", choices=("k1", "k2", "k3"))
     mask_truncated: bool = setting(

@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import optax
 from jax.sharding import Mesh
 
-from grpo_jax.errors import UsageError
 from grpo_jax.models.sharding import constrained
 from grpo_jax.settings import check, setting
 
@@ -28,16 +27,13 @@ class OptimizerConfig:
     final_fraction: float = setting(0.0, "Share of the peak at a schedule's end.", least=0, most=1)
     weight_decay: float = setting(0.0, "Decoupled decay of the matrices.", least=0)
     max_grad_norm: float = setting(1.0, "Clip the gradient to this norm; 0 does not.", least=0)
-    b1: float = setting(0.9, "Decay of AdamW's first moment.", least=0)
-    b2: float = setting(0.999, "Decay of AdamW's second moment.", least=0)
+    b1: float = setting(0.9, "Decay of AdamW's first moment.", least=0, below=1)
+    b2: float = setting(0.999, "Decay of AdamW's second moment.", least=0, below=1)
     eps: float = setting(1e-8, "Added to AdamW's divisor.", least=1e-30)
-    momentum: float = setting(0.0, "Of SGD.", least=0)
+    momentum: float = setting(0.0, "Of SGD.", least=0, below=1)
 
     def __post_init__(self) -> None:
         check(self)
-        for name in ("b1", "b2", "momentum"):
-            if getattr(self, name) >= 1:
-                raise UsageError(f"{name} must be below 1, got {getattr(self, name)}")
 
     def rate(self, step: int, horizon: int) -> float:
         """The learning rate of a step, counted from 1. Past the horizon it stays at its end."""
