@@ -46,6 +46,10 @@ class Settings:
         if isinstance(low, float) and isinstance(high, float) and low > high:
             raise ValueError(f"{lower}: expected at most {upper} ({high}), got {low}")
 
+    def _refuse_ignored(self, name: str, when: str) -> None:
+        if getattr(self, name) != getattr(type(self), name):  # the class holds the default
+            raise ValueError(f"{name}: has no effect {when}")
+
     def _flatten(self) -> tuple[list[Any], tuple[Any, ...]]:
         values = vars(self)
         static = tuple(item for item in values.items() if item[0] not in self._leaves)

@@ -10,13 +10,13 @@ from grpo_jax.records.batch import ACCEPTED, Batch, objects
 from grpo_jax.rollout import grading
 from grpo_jax.rollout.branching import Branching, TreeConfig
 from grpo_jax.rollout.config import RolloutConfig
-from grpo_jax.rollout.credit import ShapingConfig
 from grpo_jax.rollout.curriculum import Curriculum
 from grpo_jax.rollout.episodes import EpisodeConfig, Episodes
 from grpo_jax.rollout.judging import informative, judged, shaped
 from grpo_jax.rollout.prompts import Prompt, Renderer
 from grpo_jax.rollout.sampler import Sampler
 from grpo_jax.rollout.samples import FINISHES, Sampling
+from grpo_jax.rollout.shaping import ShapingConfig
 from grpo_jax.rollout.steps import Steps
 from grpo_jax.tasks import Example, Scorer, Task
 from grpo_jax.tasks.process import StepScorer

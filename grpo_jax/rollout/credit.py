@@ -1,7 +1,7 @@
-"""From a step's scores to its advantages: the objective's functions, applied to flat rollouts.
+"""From a step's rewards to its advantages: the objective's functions, applied to flat rollouts.
 
 Arrays are NumPy, with a row for each of R rollouts; `group` `[R]` holds sorted ids from 0, and
-groups may be uneven. Both functions are deterministic, so that an audit can replay them.
+groups may be uneven. The result is deterministic, so that an audit can replay it.
 """
 
 import dataclasses
@@ -15,6 +15,7 @@ from grpo_jax import objective
 from grpo_jax.errors import UsageError
 from grpo_jax.objective.settings import Settings
 from grpo_jax.rollout.grid import Grid, on_host
+from grpo_jax.rollout.shaping import PENALTIES, ShapingConfig, trained_mask
 from grpo_jax.settings import setting
 
 ESTIMATORS = (
@@ -34,8 +35,6 @@ _OWNERS = {
     "lam": ("gae",),
     "whiten_over": ("gdpo",),
 }
-_LENGTH_WEIGHTS = ("length_output", "length_input", "length_turns")
-_PENALTIES = (*_LENGTH_WEIGHTS, "overlong_factor", "malformed", "kl_coef")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -63,16 +62,16 @@ class AdvantageConfig(Settings):
         super().__post_init__()
         for name, owners in _OWNERS.items():
             if self.estimator not in owners:
-                _refuse_ignored(self, name, f"unless estimator is {' or '.join(owners)}")
+                self._refuse_ignored(name, f"unless estimator is {' or '.join(owners)}")
         if self.estimator == "gae" and (self.normalization, self.baseline) != ("none", "none"):
             raise ValueError(
                 "estimator: gae needs normalization and baseline to be none, since the critic "
                 "takes their place; recipe=ppo sets all three"
             )
         if self.normalization not in ("std", "batch_std"):
-            _refuse_ignored(self, "min_std", "unless normalization is std or batch_std")
+            self._refuse_ignored("min_std", "unless normalization is std or batch_std")
         if self.estimator in ("length_weighted", "best_of_group"):
-            _refuse_ignored(self, "baseline", f"on {self.estimator}, which has its own")
+            self._refuse_ignored("baseline", f"on {self.estimator}, which has its own")
         if self.estimator == "pass_at_k" and self.normalization != "none":
             raise ValueError(
                 "normalization: must be none for the pass_at_k estimator, "
@@ -84,52 +83,13 @@ class AdvantageConfig(Settings):
         return {name: getattr(self, name) for name in ("normalization", "ddof", "eps", "min_std")}
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class ShapingConfig(Settings):
-    """Changes to the weighted sum of reward components, applied in this order."""
-
-    reward_min: float | None = setting(None, "Floor on the summed reward, before penalties.")
-    reward_max: float | None = setting(None, "Cap on the summed reward, before penalties.")
-    length_output: float = setting(
-        0.0, "Length penalty weight of output tokens.", least=0, zero_is_off=True
-    )
-    length_input: float = setting(
-        0.0, "Length penalty weight of input tokens.", least=0, zero_is_off=True
-    )
-    length_turns: float = setting(0.0, "Length penalty weight of turns.", least=0, zero_is_off=True)
-    overlong_factor: float = setting(
-        0.0, "Penalty for reaching the length limit.", least=0, zero_is_off=True
-    )
-    overlong_buffer: float = setting(
-        0.2, "Share of the length limit over which that penalty ramps up.", above=0, most=1
-    )
-    malformed: float = setting(
-        0.0, "Penalty for each malformed turn of an episode.", least=0, zero_is_off=True
-    )
-    kl_coef: float = setting(
-        0.0, "Weight of the KL to the reference, in the reward.", least=0, zero_is_off=True
-    )
-    kl_estimator: str = setting("k1", "How that KL is estimated.", choices=("k1", "k2", "k3"))
-    mask_truncated: bool = setting(
-        False, "Whether rollouts cut off at the length limit are left out of the loss."
-    )
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._check_order("reward_min", "reward_max")
-        if not self.is_on("overlong_factor"):
-            _refuse_ignored(self, "overlong_buffer", "while overlong_factor is 0")
-        if not self.is_on("kl_coef"):
-            _refuse_ignored(self, "kl_estimator", "while kl_coef is 0")
-
-
 def check_credit(
     advantage: AdvantageConfig, shaping: ShapingConfig, *, group_size: int | None = None
 ) -> None:
     """Refuses settings that are valid apart but not together. Call it before compiling."""
     conflicts = {
-        "gdpo": ((*_PENALTIES, "reward_min", "reward_max"), "reads the unshaped components"),
-        "pass_at_k": (_PENALTIES, "needs rewards of 0 or 1"),
+        "gdpo": ((*PENALTIES, "reward_min", "reward_max"), "reads the unshaped components"),
+        "pass_at_k": (PENALTIES, "needs rewards of 0 or 1"),
         "tree": (("kl_coef",), "credits shared segments; use loss.kl_coef"),
     }
     names, reason = conflicts.get(advantage.estimator, ((), ""))
@@ -144,46 +104,10 @@ def check_credit(
         )
 
 
-def shape_rewards(
-    shaping: ShapingConfig,
-    *,
-    components: np.ndarray,
-    weights: np.ndarray,
-    group: np.ndarray,
-    output_tokens: np.ndarray,
-    input_tokens: np.ndarray,
-    turns: np.ndarray,
-    max_new_tokens: int,
-    malformed: np.ndarray | None = None,
-    length: np.ndarray | None = None,
-) -> np.ndarray:
-    """Returns float32 rewards `[R]`, NaN where no component is scored.
-
-    A group's result does not depend on the other groups. KL in the reward is left to
-    `assign_credit`, since it needs log-probabilities.
-
-    Args:
-      shaping: What to apply.
-      components: `[R, K]` raw scores; NaN means unscored.
-      weights: `[K]` or `[R, K]`.
-      group: `[R]`.
-      output_tokens: `[R]`, like `input_tokens`, `turns` and `malformed`.
-      max_new_tokens: The limit at which the overlong penalty is complete.
-      length: `[R]` the tokens that count towards that limit, if more than `output_tokens`.
-    """
-    grid = Grid(group)
-    counts = {"output_tokens": output_tokens, "input_tokens": input_tokens, "turns": turns}
-    counts["length"] = output_tokens if length is None else length
-    if shaping.is_on("malformed"):
-        counts["malformed"] = np.zeros_like(turns) if malformed is None else malformed
-    with on_host():
-        rewards = _shape(
-            shaping,
-            *grid.spread_components(components, weights),
-            {name: grid.spread(name, values) for name, values in counts.items()},
-            float(max_new_tokens),
-        )
-    return grid.gather(rewards)
+def returns_differ_by_token(advantage: AdvantageConfig, shaping: ShapingConfig) -> bool:
+    """Without a discount or KL in the reward, every token's return is its rollout's reward."""
+    uneven = shaping.is_on("kl_coef") or advantage.gamma != 1
+    return advantage.estimator == "discounted_return" and uneven
 
 
 def assign_credit(
@@ -213,8 +137,7 @@ def assign_credit(
     check_rewards(advantage, shaping, reward, components, weights)
     grid, mask = Grid(group), np.asarray(mask, bool)
     trained = trained_mask(shaping, mask, truncated)
-    charges_kl = shaping.is_on("kl_coef")
-    by_token = advantage.estimator == "discounted_return" and (charges_kl or advantage.gamma != 1)
+    by_token = returns_differ_by_token(advantage, shaping)
     inputs: dict[str, Any] = {
         "rewards": grid.spread("reward", reward, np.nan),
         "lengths": grid.spread("mask", trained.sum(-1)),
@@ -223,41 +146,12 @@ def assign_credit(
         inputs["components"], inputs["weights"] = grid.spread_components(components, weights)
     if by_token:
         inputs["trained"] = grid.spread_tokens("mask", trained, mask.shape)
-    if charges_kl:
+    if shaping.is_on("kl_coef"):
         for name, values in (("old_logp", old_logp), ("ref_logp", ref_logp), ("mask", mask)):
             inputs[name] = grid.spread_tokens(name, values, mask.shape)
     with on_host():
         advantages = grid.gather(_advantages(advantage, shaping, inputs))
     return (advantages[:, : mask.shape[1]] if by_token else advantages), trained
-
-
-def trained_mask(shaping: ShapingConfig, mask: np.ndarray, truncated: np.ndarray) -> np.ndarray:
-    return mask & ~np.asarray(truncated, bool)[:, None] if shaping.mask_truncated else mask
-
-
-@jax.jit
-def _shape(
-    shaping: ShapingConfig,
-    components: jax.Array,
-    weights: jax.Array,
-    counts: dict[str, jax.Array],
-    limit: jax.Array,
-) -> jax.Array:
-    rewards = objective.combine_rewards(components, weights)
-    rewards = objective.clip_rewards(rewards, shaping.reward_min, shaping.reward_max)
-    malformed, length = counts.pop("malformed", None), counts.pop("length")
-    if any(map(shaping.is_on, _LENGTH_WEIGHTS)):
-        rewards += objective.length_penalty(
-            rewards,
-            **counts,
-            output_weight=shaping.length_output,
-            input_weight=shaping.length_input,
-            turn_weight=shaping.length_turns,
-        )
-    if shaping.is_on("overlong_factor"):
-        buffer = shaping.overlong_buffer * limit
-        rewards += objective.overlong_penalty(length, limit, buffer, factor=shaping.overlong_factor)
-    return rewards if malformed is None else rewards - shaping.malformed * malformed
 
 
 @jax.jit
@@ -313,8 +207,3 @@ def check_rewards(
                 "advantage.normalization=mean divides by the mean reward, so rewards must not be "
                 f"negative; got {np.nanmin(raw):g}. Shift them, or set shaping.reward_min=0"
             )
-
-
-def _refuse_ignored(config: Any, name: str, when: str) -> None:
-    if getattr(config, name) != config.__dataclass_fields__[name].default:
-        raise ValueError(f"{name}: has no effect {when}")

@@ -6,13 +6,14 @@ from grpo_jax.records.batch import ACCEPTED, FLAT, SURPLUS, Batch
 from grpo_jax.rollout import credit, token_credit
 from grpo_jax.rollout.branching import TreeConfig
 from grpo_jax.rollout.config import RolloutConfig
+from grpo_jax.rollout.shaping import ShapingConfig, shape_rewards, trained_mask
 from grpo_jax.rollout.steps import ProcessConfig
 
 
-def shaped(batch: Batch, shaping: credit.ShapingConfig) -> Batch:
+def shaped(batch: Batch, shaping: ShapingConfig) -> Batch:
     """Fills in `reward`."""
     prompt_tokens = np.array([len(tokens) for tokens in batch.prompt_tokens])[batch.group]
-    reward = credit.shape_rewards(
+    reward = shape_rewards(
         shaping,
         components=batch.rewards,
         weights=batch.weights[batch.group],
@@ -43,7 +44,7 @@ def judged(batch: Batch, config: RolloutConfig) -> Batch:
 def credited(
     batch: Batch,
     advantage: credit.AdvantageConfig,
-    shaping: credit.ShapingConfig,
+    shaping: ShapingConfig,
     process: ProcessConfig,
     tree: TreeConfig,
 ) -> Batch:
@@ -52,7 +53,7 @@ def credited(
         return batch
     part, rows = batch.select(batch.accepted), batch.accepted[batch.group]
     weights, truncated = part.weights[part.group], part.finish == "length"
-    trained = credit.trained_mask(shaping, part.sampled, truncated)
+    trained = trained_mask(shaping, part.sampled, truncated)
 
     def spread(values: np.ndarray) -> np.ndarray:
         whole = np.zeros((len(rows), *values.shape[1:]), np.float32)

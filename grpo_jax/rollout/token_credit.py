@@ -7,8 +7,9 @@ import numpy as np
 from grpo_jax import objective
 from grpo_jax.records.batch import Batch
 from grpo_jax.rollout.branching import TreeConfig
-from grpo_jax.rollout.credit import AdvantageConfig, ShapingConfig
+from grpo_jax.rollout.credit import AdvantageConfig
 from grpo_jax.rollout.grid import Grid, on_host
+from grpo_jax.rollout.shaping import ShapingConfig
 
 
 def from_steps(batch: Batch, trained: np.ndarray, config: AdvantageConfig) -> np.ndarray:

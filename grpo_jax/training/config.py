@@ -11,10 +11,11 @@ from grpo_jax.objective import LossConfig
 from grpo_jax.recipes import RECIPES
 from grpo_jax.rollout.branching import TreeConfig
 from grpo_jax.rollout.config import RolloutConfig
-from grpo_jax.rollout.credit import AdvantageConfig, ShapingConfig, check_credit
+from grpo_jax.rollout.credit import AdvantageConfig, check_credit, returns_differ_by_token
 from grpo_jax.rollout.curriculum import CurriculumConfig
 from grpo_jax.rollout.episodes import EpisodeConfig
 from grpo_jax.rollout.prompts import PromptConfig
+from grpo_jax.rollout.shaping import ShapingConfig
 from grpo_jax.rollout.steps import ProcessConfig
 from grpo_jax.settings import check, setting
 from grpo_jax.tasks import TaskConfig
@@ -238,8 +239,7 @@ class RunConfig:
     @property
     def credits_tokens(self) -> bool:
         """Whether advantages differ along a rollout."""
-        discounted = self.advantage.estimator == "discounted_return"
-        if discounted and (self.shaping.kl_coef or self.advantage.gamma != 1):
+        if returns_differ_by_token(self.advantage, self.shaping):
             return True
         return bool(self.process.rewards) or self.advantage.estimator in ("gae", "tree")
 

@@ -13,7 +13,8 @@ import pytest
 
 from grpo_jax import LossConfig, objective
 from grpo_jax.recipes import RECIPES
-from grpo_jax.rollout.credit import AdvantageConfig, ShapingConfig, check_credit
+from grpo_jax.rollout.credit import AdvantageConfig, check_credit
+from grpo_jax.rollout.shaping import ShapingConfig
 
 ROOT = Path(__file__).parents[2]
 SECTIONS = {"advantage": AdvantageConfig, "shaping": ShapingConfig, "loss": LossConfig}

@@ -6,7 +6,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from grpo_jax.errors import UsageError
 from grpo_jax.rollout import credit
-from grpo_jax.rollout.credit import AdvantageConfig, ShapingConfig
+from grpo_jax.rollout.credit import AdvantageConfig
+from grpo_jax.rollout.shaping import ShapingConfig, _shape, shape_rewards
 
 NAN = np.nan
 GROUP = np.array([0, 0, 1, 1, 1])
@@ -15,7 +16,7 @@ MASK = np.arange(4) < LENGTHS[:, None]
 
 
 def shape(scores, group=GROUP, lengths=LENGTHS, weights=(1,), **settings):
-    return credit.shape_rewards(
+    return shape_rewards(
         ShapingConfig(**settings),
         components=np.array(scores, np.float32).reshape(len(group), -1),
         weights=np.array(weights),
@@ -150,7 +151,7 @@ def test_varying_batches_share_one_compilation():
         rewards = shape(np.arange(group.size), group, group)
         mask = np.ones((group.size, width), bool)
         assign(rewards, arrays={"group": group, "mask": mask, "truncated": group < 0}, eps=eps)
-        sizes.add((credit._shape._cache_size(), credit._advantages._cache_size()))
+        sizes.add((_shape._cache_size(), credit._advantages._cache_size()))
     assert len(sizes) == 1
 
 

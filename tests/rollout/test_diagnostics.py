@@ -6,6 +6,7 @@ import pytest
 from grpo_jax.rollout import credit, judging
 from grpo_jax.rollout.branching import TreeConfig
 from grpo_jax.rollout.diagnostics import PASS_RATE_BINS, batch_statistics
+from grpo_jax.rollout.shaping import ShapingConfig
 from grpo_jax.rollout.steps import ProcessConfig
 from tests.records.batches import make_batch
 
@@ -102,9 +103,7 @@ def test_advantage_mass_averages_tokens_and_leaves_out_masked_rollouts():
 def test_the_informative_share_does_not_depend_on_the_normalisation(normalization):
     batch = make_batch([[1, 0], [0.7, 0.7], [0, 0], [0.2, 0.3]])
     advantage = credit.AdvantageConfig(normalization=normalization)
-    batch = judging.credited(
-        batch, advantage, credit.ShapingConfig(), ProcessConfig(), TreeConfig()
-    )
+    batch = judging.credited(batch, advantage, ShapingConfig(), ProcessConfig(), TreeConfig())
     assert batch_statistics(batch, 1.0)["informative_share"] == 0.5
 
 

@@ -4,7 +4,8 @@ import pytest
 from grpo_jax.models.tokenizer import WordTokenizer
 from grpo_jax.rollout import judging
 from grpo_jax.rollout.branching import TreeConfig
-from grpo_jax.rollout.credit import AdvantageConfig, ShapingConfig
+from grpo_jax.rollout.credit import AdvantageConfig
+from grpo_jax.rollout.shaping import ShapingConfig
 from grpo_jax.rollout.steps import ProcessConfig, Steps
 from tests.records.batches import make_batch
 
