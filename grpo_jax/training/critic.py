@@ -16,8 +16,9 @@ from grpo_jax.models.transformer import Transformer, Weights
 from grpo_jax.records.batch import Batch
 from grpo_jax.rollout.layout import Packed
 from grpo_jax.rollout.scoring import batch_values, slot_values
+from grpo_jax.training.gradient import accumulated
 from grpo_jax.training.state import State
-from grpo_jax.training.update import Learner, accumulated
+from grpo_jax.training.update import Learner
 
 
 @dataclasses.dataclass(frozen=True)

@@ -17,7 +17,7 @@ from grpo_jax.rollout import sampler as sampling
 from grpo_jax.rollout.layout import Packed, Packer
 from grpo_jax.rollout.samples import NARROW_FROM
 from grpo_jax.rollout.scoring import slot_logp, slot_values
-from grpo_jax.training import critic, evaluation, optimizer, update
+from grpo_jax.training import critic, evaluation, gradient, optimizer, update
 from grpo_jax.training.config import RunConfig
 from grpo_jax.training.state import State
 
@@ -127,13 +127,13 @@ def walk_update(config: RunConfig, learner: update.Learner, state: State, build:
         build(Program("old policy", slot_logp, (model, state.base | state.policy, packed, 1.0), ()))
 
     advantages = slots if config.credits_tokens else _shape(*slots.shape[:2], dtype="float32")
-    targets = update.Targets(_shape(*slots.shape, dtype=bool), advantages, slots, slots)
+    targets = gradient.Targets(_shape(*slots.shape, dtype=bool), advantages, slots, slots)
     loss = dataclasses.replace(learner.loss, aggregation="token_mean")
     arguments = (model, mesh, learner.function, state.policy, state.base, packed, targets, slots)
     arguments += (True, ref_logp if loss.uses_reference else None, loss, 1.0)
     # The sum of the earlier microbatches' gradients.
     total = sharding.placed(state.policy, mesh)
-    build(Program("gradient", update.microbatch_gradient, arguments, total))
+    build(Program("gradient", gradient.microbatch_gradient, arguments, total))
 
     numbers = learner.optimizer.numbers(config.optimizer.learning_rate)
     arguments = (config.optimizer.name, mesh, state.policy, state.optimizer, total, numbers)

@@ -25,9 +25,10 @@ from grpo_jax.tasks import Task, load_task
 from grpo_jax.tasks.process import load_step_scorer
 from grpo_jax.training.config import RunConfig
 from grpo_jax.training.critic import Critic
+from grpo_jax.training.gradient import check_function
 from grpo_jax.training.memory import plan_memory
 from grpo_jax.training.optimizer import Optimizer
-from grpo_jax.training.update import Learner, check_function
+from grpo_jax.training.update import Learner
 from grpo_jax.user_code import load_function
 
 
