@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from grpo_jax.models.precision import batched_product
 
@@ -72,7 +73,7 @@ def plan(positions: jax.Array, end: jax.Array, max_depth: int) -> Plan:
         return jnp.full(slots, -1).at[:block].set(own).at[slot].set(index, mode="drop")
 
     keys = jax.vmap(jax.vmap(keys_of, (None, None, 0)), (0, 0, None))(positions, end, own)
-    ends = jnp.where(keys < 0, 0, _gather(end, jnp.maximum(keys, 0)))
+    ends = jnp.where(keys < 0, 0, take_rows(end, jnp.maximum(keys, 0)))
 
     def chunked(x: jax.Array) -> jax.Array:
         return jnp.moveaxis(x.reshape(rows, len(own), -1, chunk), 2, 0)
@@ -81,7 +82,8 @@ def plan(positions: jax.Array, end: jax.Array, max_depth: int) -> Plan:
     return Plan(chunked(jnp.maximum(keys, 0)), chunked(ends), used)
 
 
-def _gather(x: jax.Array, index: jax.Array) -> jax.Array:
+def take_rows(x: jax.Array, index: jax.Array | np.ndarray) -> jax.Array:
+    """x[D, N, ...] at index[D, ...], each row from its own."""
     return jax.vmap(lambda row, i: row.at[i].get(mode="promise_in_bounds"))(x, index)
 
 
@@ -105,7 +107,7 @@ def _chunk(
     keys, ends = where.keys[i], where.ends[i]
     queries = jnp.arange(k.shape[1]).reshape(q.shape[1], -1)
     queries = jnp.tile(queries, (1, q.shape[3] // queries.shape[1]))[:, None, :, None]
-    k, v = _gather(k, keys).swapaxes(2, 3), _gather(v, keys).swapaxes(2, 3)
+    k, v = take_rows(k, keys).swapaxes(2, 3), take_rows(v, keys).swapaxes(2, 3)
     visible = (keys[:, :, None, None] <= queries) & (queries < ends[:, :, None, None])
     return jnp.where(visible, batched_product(q, k, dtype, (-1, -1)), HIDDEN), k, v
 

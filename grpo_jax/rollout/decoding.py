@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from grpo_jax.models import sharding
-from grpo_jax.models.attention import HIDDEN, Softmax
+from grpo_jax.models.attention import HIDDEN, Softmax, take_rows
 from grpo_jax.models.precision import batched_product, product, thin_linear
 from grpo_jax.models.transformer import (
     FEW_ROWS,
@@ -26,7 +26,7 @@ from grpo_jax.models.transformer import (
 )
 from grpo_jax.rollout import trees
 from grpo_jax.rollout.choice import choose
-from grpo_jax.rollout.scoring import run_trees, take_rows
+from grpo_jax.rollout.scoring import run_trees
 
 
 class Rows(NamedTuple):

@@ -22,17 +22,7 @@ def grade(
 
     def own_share() -> dict[str, Any]:
         own = rollouts.take(_own_rows(rollouts, size))
-        scores, *again = (
-            scorer.score(
-                own.examples,
-                own.completions,
-                own.completion_ids,
-                step=own.state.global_step,
-                max_steps=own.state.max_steps,
-                episodes=own.episodes,
-            )
-            for _ in range(1 + twice)
-        )
+        scores, *again = (scorer.score(own) for _ in range(1 + twice))
         columns, answers = dict(scores.extras), list(own.completions)
         if any(errors := [episode and episode.error for episode in own.episodes]):
             columns["error"] = errors

@@ -7,6 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from grpo_jax.rollout.trees import power_of_two
+
 
 @functools.cache
 def _host_device() -> Any:
@@ -23,7 +25,7 @@ def on_host() -> contextlib.AbstractContextManager[Any]:
 
 def _bucket(size: int) -> int:
     """Rounds up to a power of two, so that varying sizes share a few compilations."""
-    return max(8, 1 << (int(size) - 1).bit_length())
+    return max(8, power_of_two(size))
 
 
 class Grid:

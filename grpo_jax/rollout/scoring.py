@@ -9,6 +9,7 @@ import numpy as np
 
 from grpo_jax import hosts
 from grpo_jax.models import attention, fused_attention
+from grpo_jax.models.attention import take_rows
 from grpo_jax.models.logits import token_logp
 from grpo_jax.models.transformer import KeysValues, Transformer, Weights, forward, output_matrix
 from grpo_jax.rollout.layout import Microbatch, Packed
@@ -30,11 +31,6 @@ def run_trees(
         return attention.tree_attention(q, k, v, where, model.dtype)
 
     return forward(model, weights, tokens, positions, attend)
-
-
-def take_rows(x: jax.Array, index: jax.Array | np.ndarray) -> jax.Array:
-    """x[D, N, ...] at index[D, ...], each row from its own."""
-    return jax.vmap(lambda row, i: row.at[i].get(mode="promise_in_bounds"))(x, index)
 
 
 def completion_logp(

@@ -15,7 +15,7 @@ from grpo_jax.tasks.example import Example
 class TrainerState:
     """The fields of TRL's `trainer_state` that a reward function can use."""
 
-    global_step: int
+    global_step: int  # steps finished so far
     max_steps: int
 
 
@@ -24,7 +24,8 @@ class Rollouts:
     """Completions, with the example of each.
 
     Attributes:
-      completions: Of an episode, the model's last turn.
+      completions: Text without the prompt or the stop token; of an episode, the model's last turn.
+      completion_ids: With the stop token.
       episodes: Empty, unless some of the rollouts are episodes.
       steps: For a step scorer, the text of each rollout's steps.
     """
@@ -120,38 +121,17 @@ class Scorer:
         """Returns the column of each example's first component, which differs across a mix."""
         return np.array([next(iter(self._rewards[example.task])) for example in examples], int)
 
-    def score(
-        self,
-        examples: Sequence[Example],
-        completions: Sequence[str],
-        completion_ids: Sequence[Sequence[int]],
-        *,
-        step: int,
-        max_steps: int,
-        episodes: Sequence[Episode | None] = (),
-    ) -> Scores:
-        """Scores each completion against its example.
-
-        Args:
-          examples: One for each completion.
-          completions: Text without the prompt or the stop token.
-          completion_ids: Token ids with the stop token.
-          step: Steps finished so far, which functions see as `trainer_state.global_step`.
-          max_steps: The length of the run.
-          episodes: Those of multi-turn rollouts. One that ended in an error stays unscored.
-        """
-        if not len(examples) == len(completions) == len(completion_ids):
-            raise ValueError("Expected one example and one list of ids for each completion.")
-        state = TrainerState(step, max_steps)
-        everything = Rollouts(examples, completions, completion_ids, state, episodes)
+    def score(self, rollouts: Rollouts) -> Scores:
+        """Scores each completion. An episode that ended in an error stays unscored."""
+        examples, episodes = rollouts.examples, rollouts.episodes
         failed = {row for row, episode in enumerate(episodes) if episode and episode.error}
         pending = []
         for task in dict.fromkeys(example.task for example in examples):
             rows = [row for row, example in enumerate(examples) if example.task == task]
             if not (rows := [row for row in rows if row not in failed]):
                 continue
-            rollouts = everything if len(rows) == len(examples) else everything.take(rows)
-            pending += [(rows, k, r.start(rollouts)) for k, r in self._rewards[task].items()]
+            own = rollouts if len(rows) == len(examples) else rollouts.take(rows)
+            pending += [(rows, k, r.start(own)) for k, r in self._rewards[task].items()]
 
         values = np.full((len(examples), len(self.names)), np.nan)
         metrics: dict[str, list[float]] = {}

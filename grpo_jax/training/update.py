@@ -13,6 +13,7 @@ from grpo_jax.models.transformer import Transformer, Weights
 from grpo_jax.records.batch import Batch
 from grpo_jax.rollout.layout import Microbatch, Packer
 from grpo_jax.rollout.scoring import batch_logp, slot_logp
+from grpo_jax.rollout.trees import power_of_two
 from grpo_jax.training.gradient import (
     LossFunction,
     Targets,
@@ -179,7 +180,7 @@ def _weigh(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The trained tokens and their weights. Rows are padded, so that few shapes compile."""
     rows = len(mask)
-    padding = (0, (1 << (rows - 1).bit_length()) - rows)
+    padding = (0, power_of_two(rows) - rows)
     mask, weights = _token_weights(
         np.pad(mask, (padding, (0, 0))),
         np.pad(advantages, [padding] + [(0, 0)] * (advantages.ndim - 1)),

@@ -6,6 +6,7 @@ import pytest
 
 from grpo_jax.errors import UsageError
 from grpo_jax.tasks import Example, TaskConfig, load_task, maze
+from grpo_jax.tasks.scoring import Rollouts, TrainerState
 
 #  S · ·
 #      ·
@@ -19,7 +20,11 @@ def load(name, hold_out=True, **settings):
 
 def score(task, examples, completions):
     ids = [[]] * len(examples)
-    return task.scorer.score(examples, completions, ids, step=0, max_steps=1).values[:, 0].tolist()
+    return (
+        task.scorer.score(Rollouts(examples, completions, ids, TrainerState(0, 1)))
+        .values[:, 0]
+        .tolist()
+    )
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ import pytest
 
 from grpo_jax.errors import UsageError
 from grpo_jax.tasks import TaskConfig, load_task
+from grpo_jax.tasks.scoring import Rollouts, TrainerState
 from grpo_jax.user_code import load_function, source_fingerprint
 
 CHAT = [{"role": "user", "content": "Three?"}]
@@ -27,7 +28,7 @@ def load(*rewards, **settings):
 def score(*rewards, completions=("1", "x", "3", "4"), **settings):
     task = load(*rewards, **settings)
     ids = [[7, 0], [8, 0], [9, 0], [6]]
-    return task.scorer.score(task.train[:], list(completions), ids, step=5, max_steps=20)
+    return task.scorer.score(Rollouts(task.train[:], list(completions), ids, TrainerState(5, 20)))
 
 
 def test_a_function_gets_the_keywords_of_trl():

@@ -9,6 +9,7 @@ import pytest
 
 from grpo_jax.errors import UsageError
 from grpo_jax.tasks import TaskConfig, load_task
+from grpo_jax.tasks.scoring import Rollouts, TrainerState
 
 ANSWERS = {"train": ["3", "4", "5", "6"], "test": ["1,200", "-10"]}
 
@@ -49,7 +50,7 @@ def test_gsm8k_keeps_commas_and_signs_and_its_solutions_pass(folder, capsys):
     }
     examples = [*task.train, *task.test]
     solutions = [example.demonstration for example in examples]
-    scores = task.scorer.score(examples, solutions, [[]] * 6, step=0, max_steps=1)
+    scores = task.scorer.score(Rollouts(examples, solutions, [[]] * 6, TrainerState(0, 1)))
     assert scores.values.tolist() == [[1]] * 6
     assert not capsys.readouterr().out
 
