@@ -33,7 +33,7 @@ _HOMES = {
     "policy_loss": "objective",
     "train": "training.run",
 }
-_MODULES = ("objective", "pmapped", "presets", "tasks")
+_MODULES = ("objective", "pmapped", "presets", "recipes", "tasks")
 
 
 def __getattr__(name: str) -> Any:

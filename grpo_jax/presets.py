@@ -6,7 +6,7 @@ from ml_collections import ConfigDict
 
 from grpo_jax.config import make_config
 
-__all__ = ["arithmetic", "files", "gsm8k", "quickstart", "quickstart_sweep"]
+__all__ = ["arithmetic", "files", "gsm8k", "quickstart"]
 
 _SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -6,6 +6,8 @@ weight, and beyond those only what differs from the defaults. This is plain data
 
 import dataclasses
 
+__all__ = ["RECIPES"]
+
 Value = str | bool | float
 
 

@@ -71,7 +71,7 @@ def run(args: argparse.Namespace) -> int:
 def _architecture(config: "RunConfig", config_file: str) -> "Architecture":
     """The model's shape. A copy of its config.json beside the config file saves the download."""
     from grpo_jax.models import source
-    from grpo_jax.tasks import load_task
+    from grpo_jax.tasks.loading import load_task
 
     if not config.model.name:
         vocabulary = load_task(config.task, hold_out=False).vocabulary

@@ -7,8 +7,6 @@ Nothing here knows about models, meshes or the trainer. See docs/objectives.md.
 
 from grpo_jax.objective import theory
 from grpo_jax.objective.advantages import (
-    BASELINES,
-    NORMALIZATIONS,
     best_of_group_advantages,
     flat_groups,
     group_advantages,
@@ -23,12 +21,10 @@ from grpo_jax.objective.aggregation import (
     token_weights,
     trained_tokens,
 )
-from grpo_jax.objective.config import AGGREGATIONS, LossConfig
-from grpo_jax.objective.kl import KL_ESTIMATORS, kl_estimate
+from grpo_jax.objective.config import LossConfig
+from grpo_jax.objective.kl import kl_estimate
 from grpo_jax.objective.losses import policy_loss, token_losses, value_losses
 from grpo_jax.objective.ratios import (
-    RATIO_LEVELS,
-    SAMPLER_CORRECTIONS,
     importance_ratio,
     log_ratio,
     sampler_weights,
@@ -43,7 +39,6 @@ from grpo_jax.objective.shaping import (
     overlong_penalty,
 )
 from grpo_jax.objective.surrogates import (
-    SURROGATES,
     Surrogate,
     cispo_surrogate,
     clipped_surrogate,
@@ -56,13 +51,6 @@ from grpo_jax.objective.surrogates import (
 from grpo_jax.objective.whitening import gdpo_advantages, token_whitened_advantages, whiten_tokens
 
 __all__ = [
-    "AGGREGATIONS",
-    "BASELINES",
-    "KL_ESTIMATORS",
-    "NORMALIZATIONS",
-    "RATIO_LEVELS",
-    "SAMPLER_CORRECTIONS",
-    "SURROGATES",
     "Denominators",
     "LossConfig",
     "Surrogate",

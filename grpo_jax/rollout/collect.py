@@ -18,9 +18,10 @@ from grpo_jax.rollout.sampler import Sampler
 from grpo_jax.rollout.samples import FINISHES, Sampling
 from grpo_jax.rollout.shaping import ShapingConfig
 from grpo_jax.rollout.steps import Steps
-from grpo_jax.tasks import Example, Scorer, Task
+from grpo_jax.tasks.example import Example
 from grpo_jax.tasks.process import StepScorer
-from grpo_jax.tasks.scoring import Rollouts, TrainerState
+from grpo_jax.tasks.scoring import Rollouts, Scorer, TrainerState
+from grpo_jax.tasks.task import Task
 
 # Independent streams of random numbers, from one seed.
 TRAINING, EVALUATION, VALIDATION, MINIBATCHES, WARM_START, DIFFICULTY = range(6)

@@ -13,6 +13,7 @@ import numpy as np
 
 from grpo_jax import objective
 from grpo_jax.errors import UsageError
+from grpo_jax.objective.advantages import BASELINES, NORMALIZATIONS
 from grpo_jax.objective.settings import Settings
 from grpo_jax.rollout.grid import Grid, on_host
 from grpo_jax.rollout.shaping import PENALTIES, ShapingConfig, trained_mask
@@ -42,12 +43,8 @@ class AdvantageConfig(Settings):
     """How rewards become advantages. `normalization` and `baseline` apply to each estimator."""
 
     estimator: str = setting("group", "The kind of advantage.", choices=ESTIMATORS)
-    normalization: str = setting(
-        "std", "What the advantage is divided by.", choices=objective.NORMALIZATIONS
-    )
-    baseline: str = setting(
-        "mean", "What is subtracted from the reward.", choices=objective.BASELINES
-    )
+    normalization: str = setting("std", "What the advantage is divided by.", choices=NORMALIZATIONS)
+    baseline: str = setting("mean", "What is subtracted from the reward.", choices=BASELINES)
     ddof: int = setting(0, "0 for the population std, 1 for the sample std.", choices=(0, 1))
     eps: float = setting(1e-6, "Added to the divisor.", least=0)
     min_std: float = setting(0.0, "Floor under the std, for near-uniform groups.", least=0)

@@ -8,7 +8,8 @@ import numpy as np
 from grpo_jax.errors import UsageError
 from grpo_jax.records.batch import Batch
 from grpo_jax.settings import check, setting
-from grpo_jax.tasks import Example, Task
+from grpo_jax.tasks.example import Example
+from grpo_jax.tasks.task import Task
 
 # By prompt id: its estimated pass rate, and its run of all-solved (+) or all-failed (-) groups.
 History = dict[str, list[float]]

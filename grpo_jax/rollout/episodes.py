@@ -16,9 +16,9 @@ from grpo_jax.rollout.prompts import Renderer
 from grpo_jax.rollout.samples import DONE, ERROR, LENGTH, STOP, TURNS, Samples
 from grpo_jax.rollout.staged import StagedWave
 from grpo_jax.settings import check, setting
-from grpo_jax.tasks import Environment, Episode, Example, Step
 from grpo_jax.tasks.calls import attempt, attempt_all
-from grpo_jax.tasks.environment import Stage
+from grpo_jax.tasks.environment import Environment, Episode, Stage, Step
+from grpo_jax.tasks.example import Example
 from grpo_jax.user_code import awaited, describe_error
 
 _LONGEST_TOKEN = 64  # characters: more than so many for each allowed token are not even tokenised

@@ -10,9 +10,9 @@ import numpy as np
 from grpo_jax import hosts
 from grpo_jax.records.batch import objects
 from grpo_jax.rollout.steps import Steps
-from grpo_jax.tasks import Scorer, Task
 from grpo_jax.tasks.process import StepScorer
-from grpo_jax.tasks.scoring import Rollouts
+from grpo_jax.tasks.scoring import Rollouts, Scorer
+from grpo_jax.tasks.task import Task
 
 
 def grade(

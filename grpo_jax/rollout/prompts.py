@@ -12,9 +12,9 @@ import numpy as np
 from grpo_jax.errors import UsageError
 from grpo_jax.models.tokenizer import Tokenizer
 from grpo_jax.settings import check, setting
-from grpo_jax.tasks import Example, Task
 from grpo_jax.tasks.environment import Stage
-from grpo_jax.tasks.example import as_messages
+from grpo_jax.tasks.example import Example, as_messages
+from grpo_jax.tasks.task import Task
 from grpo_jax.tasks.tools import describe_tools
 
 # Tokens by which a prompt may exceed its bytes plus the fixed text: BOS, and merges at the joins.

@@ -15,8 +15,7 @@ from grpo_jax.models.transformer import Transformer, Weights
 from grpo_jax.rollout import trees
 from grpo_jax.rollout.layout import Packer
 from grpo_jax.rollout.scoring import batch_values
-from grpo_jax.tasks import Example
-from grpo_jax.tasks.example import as_messages
+from grpo_jax.tasks.example import Example, as_messages
 from grpo_jax.tasks.scoring import Outcome, Rollouts
 
 _ROW_TOKENS, _ROW_ROLLOUTS = 2048, 64

@@ -16,8 +16,8 @@ from grpo_jax.errors import UsageError
 from grpo_jax.tasks import files
 from grpo_jax.tasks.config import TaskConfig
 from grpo_jax.tasks.example import digest
-from grpo_jax.tasks.readers import Table, read_file
-from grpo_jax.tasks.readers.table import Record, Row
+from grpo_jax.tasks.readers import read_file
+from grpo_jax.tasks.readers.table import Record, Row, Table
 from grpo_jax.tasks.rows import Rows, scan
 from grpo_jax.tasks.source import Source, Split
 

@@ -18,8 +18,7 @@ from grpo_jax.rollout.prompts import PromptConfig
 from grpo_jax.rollout.shaping import ShapingConfig
 from grpo_jax.rollout.steps import ProcessConfig
 from grpo_jax.settings import check, setting
-from grpo_jax.tasks import TaskConfig
-from grpo_jax.tasks.config import split_list
+from grpo_jax.tasks.config import TaskConfig, split_list
 from grpo_jax.training.optimizer import OptimizerConfig
 
 

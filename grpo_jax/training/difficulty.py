@@ -9,7 +9,7 @@ import numpy as np
 
 from grpo_jax import terminal
 from grpo_jax.rollout.collect import DIFFICULTY
-from grpo_jax.tasks import Example
+from grpo_jax.tasks.example import Example
 from grpo_jax.tasks.readers.table import normalise
 from grpo_jax.training.config import EvalConfig
 from grpo_jax.training.evaluation import sample_all

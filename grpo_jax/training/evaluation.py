@@ -11,7 +11,8 @@ import numpy as np
 from grpo_jax.models.transformer import Weights
 from grpo_jax.records.batch import Batch
 from grpo_jax.rollout.collect import Collector
-from grpo_jax.tasks import Example, Scorer
+from grpo_jax.tasks.example import Example
+from grpo_jax.tasks.scoring import Scorer
 from grpo_jax.training.config import EvalConfig
 
 ROLLOUTS_AT_ONCE = 8192  # bounds the host's memory

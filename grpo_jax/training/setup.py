@@ -21,8 +21,9 @@ from grpo_jax.rollout.prompts import Renderer
 from grpo_jax.rollout.reward_model import RewardModel
 from grpo_jax.rollout.sampler import Sampler
 from grpo_jax.rollout.steps import Steps
-from grpo_jax.tasks import Task, load_task
+from grpo_jax.tasks.loading import load_task
 from grpo_jax.tasks.process import load_step_scorer
+from grpo_jax.tasks.task import Task
 from grpo_jax.training.config import RunConfig
 from grpo_jax.training.critic import Critic
 from grpo_jax.training.gradient import check_function

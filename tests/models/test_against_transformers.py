@@ -20,7 +20,7 @@ from grpo_jax.rollout.reward_model import RewardModel
 from grpo_jax.rollout.sampler import Sampler
 from grpo_jax.rollout.samples import Sampling
 from grpo_jax.rollout.scoring import batch_logp
-from grpo_jax.tasks import Example
+from grpo_jax.tasks.example import Example
 from grpo_jax.tasks.scoring import Rollouts, TrainerState
 from grpo_jax.training.setup import prepare
 from grpo_jax.training.start import warmed_state

@@ -10,10 +10,11 @@ from hypothesis.extra.numpy import arrays
 from numpy.testing import assert_allclose, assert_array_equal
 
 from grpo_jax import group_advantages, objective
+from grpo_jax.objective.advantages import NORMALIZATIONS
 
 NAN = np.nan
 ROOT3 = np.sqrt(3)
-each_normalization = pytest.mark.parametrize("normalization", objective.NORMALIZATIONS)
+each_normalization = pytest.mark.parametrize("normalization", NORMALIZATIONS)
 # Quarters are exact in float32, so shifting and scaling cannot break a tie.
 batches = arrays(np.float32, (3, 4), elements=st.sampled_from([NAN, 0, 0.25, 0.5, 1, 3]))
 
@@ -107,7 +108,7 @@ def test_informative_share_is_the_same_under_every_normalization():
     rewards = np.stack([row(1, 0, 0, 0), row(1, 1, 1, 1), row(0, 0, 0, 0), row(1, 1, 1, 0.99)])
     informative = objective.informative_groups(rewards)
     assert informative.mean() == 0.5
-    for normalization in objective.NORMALIZATIONS:
+    for normalization in NORMALIZATIONS:
         assert_array_equal(np.any(group_advantages(rewards, normalization), -1), informative)
 
 

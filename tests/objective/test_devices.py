@@ -10,6 +10,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from numpy.testing import assert_allclose
 
 from grpo_jax import LossConfig, objective, pmapped, policy_loss
+from grpo_jax.objective.config import AGGREGATIONS
 
 RNG = np.random.default_rng(0)
 MASK = np.arange(5) < np.array([[5, 5, 4], [1, 2, 1], [0, 0, 0], [3, 5, 0]])[..., None]
@@ -40,7 +41,7 @@ def mapped(transform, function):
     return jax.jit(jax.shard_map(on_shard, mesh=mesh, in_specs=SPLIT, out_specs=SPLIT))
 
 
-@pytest.mark.parametrize("aggregation", objective.AGGREGATIONS)
+@pytest.mark.parametrize("aggregation", AGGREGATIONS)
 def test_the_ready_made_loss_and_gradient(aggregation):
     config = LossConfig(aggregation=aggregation, length_constant=7, kl_coef=0.1)
     whole = functools.partial(policy_loss, **BATCH, config=config)

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 from grpo_jax import LossConfig, objective, policy_loss
+from grpo_jax.objective.surrogates import SURROGATES
 
 EVERY_TERM = {
     "kl_coef": 0.1,
@@ -89,7 +90,7 @@ def test_each_bound_acts_on_the_right_side(settings, losses, gradients, clipped)
     assert metrics["clip_fraction"] == clipped
 
 
-@pytest.mark.parametrize("surrogate", objective.SURROGATES)
+@pytest.mark.parametrize("surrogate", SURROGATES)
 def test_on_policy_every_surrogate_gives_the_policy_gradient(surrogate):
     batch = single_tokens([1, 1], [1, -1])
     config = LossConfig(surrogate=surrogate, clip_low=0, clip_high=0)

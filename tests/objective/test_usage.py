@@ -75,8 +75,7 @@ def test_recipes_are_valid_and_all_different():
 
 def test_the_manual_covers_every_function_setting_and_recipe():
     manual = (ROOT / "docs" / "objectives.md").read_text()
-    names = [name for name in objective.__all__ if not name.isupper()]
-    names += [*objective.theory.__all__, *RECIPES]
+    names = [*objective.__all__, *objective.theory.__all__, *RECIPES]
     for config in SECTIONS.values():
         for field in dataclasses.fields(config):
             names += [field.name, *map(str, field.metadata.get("choices", ()))]

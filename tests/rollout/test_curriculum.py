@@ -5,7 +5,8 @@ import pytest
 
 from grpo_jax import UsageError
 from grpo_jax.rollout.curriculum import Curriculum, CurriculumConfig
-from grpo_jax.tasks import TaskConfig, load_task
+from grpo_jax.tasks.config import TaskConfig
+from grpo_jax.tasks.loading import load_task
 from tests.records.batches import make_batch
 
 TASK = load_task(TaskConfig(name="arithmetic", train_size=4), hold_out=False)

@@ -3,7 +3,9 @@ import pytest
 from grpo_jax import UsageError
 from grpo_jax.models.source import ModelConfig, open_model
 from grpo_jax.rollout.prompts import PromptConfig, Renderer
-from grpo_jax.tasks import Example, TaskConfig, load_task
+from grpo_jax.tasks.config import TaskConfig
+from grpo_jax.tasks.example import Example
+from grpo_jax.tasks.loading import load_task
 from tests.support import TEMPLATE, write_checkpoint
 
 

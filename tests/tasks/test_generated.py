@@ -5,7 +5,10 @@ import math
 import pytest
 
 from grpo_jax.errors import UsageError
-from grpo_jax.tasks import Example, TaskConfig, load_task, maze
+from grpo_jax.tasks import maze
+from grpo_jax.tasks.config import TaskConfig
+from grpo_jax.tasks.example import Example
+from grpo_jax.tasks.loading import load_task
 from grpo_jax.tasks.scoring import Rollouts, TrainerState
 
 #  S · ·

@@ -12,7 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from grpo_jax.errors import UsageError
-from grpo_jax.tasks import TaskConfig, load_task
+from grpo_jax.tasks.config import TaskConfig
+from grpo_jax.tasks.loading import load_task
 from grpo_jax.tasks.readers import json_rows
 from grpo_jax.tasks.readers.table import MAX_ROW_CHARACTERS
 

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from grpo_jax.errors import UsageError
-from grpo_jax.tasks import TaskConfig, load_task
+from grpo_jax.tasks.config import TaskConfig
+from grpo_jax.tasks.loading import load_task
 from grpo_jax.tasks.scoring import Rollouts, TrainerState
 from grpo_jax.user_code import load_function, source_fingerprint
 

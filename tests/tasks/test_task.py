@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 
 from grpo_jax.errors import UsageError
-from grpo_jax.tasks import TaskConfig, load_task
+from grpo_jax.tasks.config import TaskConfig
+from grpo_jax.tasks.loading import load_task
 from grpo_jax.tasks.scoring import Rollouts, TrainerState
 
 ROWS = [{"prompt": f"Double {n}.", "answer": 2 * n} for n in range(100)]
@@ -169,7 +170,8 @@ def test_every_setting_is_described():
 
 def test_a_toy_task_loads_no_heavy_library():
     program = (
-        "import sys; from grpo_jax.tasks import *; "
+        "import sys; from grpo_jax.tasks.config import TaskConfig; "
+        "from grpo_jax.tasks.loading import load_task; "
         "load_task(TaskConfig(name='maze'), hold_out=True); "
         "assert not {'jax', 'pyarrow', 'sympy', 'tensorflow_datasets'} & set(sys.modules)"
     )

@@ -9,9 +9,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from grpo_jax import UsageError
-from grpo_jax.tasks import Example, Step, TaskConfig, load_task, maze, tools
+from grpo_jax.tasks import Step, maze, tools
 from grpo_jax.tasks.calculator import calculator
 from grpo_jax.tasks.calls import attempt_all
+from grpo_jax.tasks.config import TaskConfig
+from grpo_jax.tasks.example import Example
+from grpo_jax.tasks.loading import load_task
 
 # Open sides of a 2×2 maze whose path is: right, down.
 MAZE = Example("id", "dr dl u u path:", "right down")

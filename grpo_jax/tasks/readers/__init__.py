@@ -12,8 +12,6 @@ from grpo_jax.tasks.readers import delimited, json_rows, parquet
 from grpo_jax.tasks.readers.table import Record, Table, check_size
 from grpo_jax.tasks.readers.text import open_bytes, open_text
 
-__all__ = ["Table", "read_file", "read_list"]
-
 _NOT_TEXT = {
     b"PK\x03\x04": "a spreadsheet or ZIP archive",
     b"\xd0\xcf\x11\xe0": "an Excel workbook",
