@@ -41,7 +41,7 @@ class _Parser(argparse.ArgumentParser):
         raise UsageError(f"{message} (see {self.prog} --help)")
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def make_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="grpo-jax", description="Group-relative policy optimisation in JAX.")
     parser.add_argument("--version", action="version", version=grpo_jax.__version__)
     commands = parser.add_subparsers(dest="command", required=True)
@@ -49,9 +49,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         module.configure(
             commands.add_parser(name, help=module.HELP, description=module.HELP, allow_abbrev=False)
         )
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
     try:
         words, overrides = options.split_overrides(sys.argv[1:] if argv is None else argv)
-        args = parser.parse_args(words)
+        args = make_parser().parse_args(words)
         if overrides and "overrides" not in args:
             raise UsageError(f"{args.command} takes no --config.{next(iter(overrides))}")
         args.overrides = overrides
