@@ -1,5 +1,6 @@
 import copy
 import json
+from pathlib import Path
 
 import pytest
 
@@ -51,6 +52,8 @@ def test_flags_are_read_as_their_settings_type(key, text, value):
         ("optimizer.learning_rate", "nan", r"optimizer\.learning_rate must be finite"),
         ("update.minibatches", 17, r"update\.minibatches"),
         ("loss.kl_coef", -1, r"^loss\.kl_coef"),
+        ("model.lora_alpha", 0, r"model\.lora_alpha must be above 0"),
+        ("optimizer.b1", 1, r"optimizer\.b1 must be below 1"),
         ("eval.metric", "pass@3", r"eval\.metric"),
         ("prompt.template_args", "x=1", r"prompt\.template_args"),
     ],
@@ -80,6 +83,11 @@ def test_presets_survive_json_and_refuse_new_keys(name):
     assert from_dict(json.loads(json.dumps(to_dict(resolved)))) == resolved
     with pytest.raises(AttributeError, match="locked"):
         config.loss.kl_coeff = 1
+
+
+def test_a_path_in_a_mix_is_stored_as_text():
+    resolved = resolve(presets.files(), {"task.mix": [{"train_file": Path("a.csv")}]})
+    assert json.loads(json.dumps(to_dict(resolved)))["task"]["mix"] == [{"train_file": "a.csv"}]
 
 
 def test_the_manual_lists_the_current_settings():

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from grpo_jax import terminal
-from grpo_jax.config import flatten, to_dict
+from grpo_jax.config import to_dict
 from grpo_jax.errors import UsageError
 from grpo_jax.records import files
 from grpo_jax.records.sweep import SweepDirectory, SweepEntry
@@ -34,7 +34,7 @@ def plan(directory: SweepDirectory, runs: Sequence[Run]) -> tuple[list[Job], lis
     for entry in earlier:
         with contextlib.suppress(UsageError):  # a damaged run fails when its turn comes
             if document := directory.run(entry).read_config():
-                values = flatten(document["config"])
+                values = provenance.stored_settings(document["config"])
                 entry = dataclasses.replace(entry, settings={key: values[key] for key in keys})
                 present[_identity(entry)] = entry, document["config"]
     jobs, taken = [], {entry.name.lower() for entry, _ in present.values()}

@@ -10,7 +10,7 @@ from typing import Any
 import safetensors
 from jax.sharding import Mesh
 
-from grpo_jax.config import flatten, from_flat, typed
+from grpo_jax.config import from_flat, typed
 from grpo_jax.errors import UsageError
 from grpo_jax.models import weights
 from grpo_jax.models.export import write_model
@@ -20,6 +20,7 @@ from grpo_jax.models.transformer import Weights
 from grpo_jax.records import files
 from grpo_jax.records.run import RunDirectory
 from grpo_jax.rollout.collect import EVALUATION
+from grpo_jax.settings import flatten
 from grpo_jax.training.checkpoints import Checkpoints, location, saved_steps
 from grpo_jax.training.config import RunConfig
 from grpo_jax.training.evaluation import evaluate
@@ -59,15 +60,17 @@ def open_checkpoint(
             raise UsageError(f"{key} belongs to training; scoring takes {', '.join(_SCORING_KEYS)}")
     values = _located(flatten(document["config"]), document["directory"])
     values |= {"mesh.data": 1, "mesh.fsdp": -1, "mesh.tensor": 1, "loss.function": ""}
-    values |= {"eval.metric": "pass@1", "model.compute_dtype": document["compute_dtype"]}
+    values |= {"model.compute_dtype": document["compute_dtype"]}
     values |= {"process.rewards": "", "process.outcome_weight": 1.0}
     trained = from_flat(values)
+    values["eval.metric"] = "pass@1"  # valid for any eval.samples; `trained` selects the step
     has_test = trained.eval.every or trained.task.kind == "gsm8k" or trained.task.eval_file
     if other := overrides.get("task.eval_file"):
         # Only that file is read. It stands in for the training file, which a task must have.
         values |= {"task.name": "files", "task.train_file": other, "task.mix": ()}
         values |= {"task.validation_file": "", "task.validation_share": 0.0}
         values |= {"task.validation_size": None, "task.eval_size": None}
+        values |= {"task.demonstration_column": ""}
     elif held_out and not has_test:
         raise UsageError(
             f"{directory.path} held no prompts out (eval.every=0): give --config.task.eval_file"

@@ -13,7 +13,8 @@ import pytest
 
 from grpo_jax import LossConfig, objective
 from grpo_jax.recipes import RECIPES
-from grpo_jax.rollout.credit import AdvantageConfig, ShapingConfig, check_credit
+from grpo_jax.rollout.credit import AdvantageConfig, check_credit
+from grpo_jax.rollout.shaping import ShapingConfig
 
 ROOT = Path(__file__).parents[2]
 SECTIONS = {"advantage": AdvantageConfig, "shaping": ShapingConfig, "loss": LossConfig}
@@ -74,8 +75,7 @@ def test_recipes_are_valid_and_all_different():
 
 def test_the_manual_covers_every_function_setting_and_recipe():
     manual = (ROOT / "docs" / "objectives.md").read_text()
-    names = [name for name in objective.__all__ if not name.isupper()]
-    names += [*objective.theory.__all__, *RECIPES]
+    names = [*objective.__all__, *objective.theory.__all__, *RECIPES]
     for config in SECTIONS.values():
         for field in dataclasses.fields(config):
             names += [field.name, *map(str, field.metadata.get("choices", ()))]
