@@ -14,7 +14,7 @@ from workloads import Workload
 from configs import workload_config
 from grpo_jax.config import resolve
 from grpo_jax.models.source import open_model
-from grpo_jax.tasks import load_task
+from grpo_jax.tasks.loading import load_task
 from grpo_jax.training.setup import checked_renderer
 
 

@@ -11,7 +11,8 @@ from experiments.figures.harness.session import Session
 from experiments.figures.harness.study import Seed, run_study
 from grpo_jax.config import from_flat
 from grpo_jax.study.runs import Run
-from grpo_jax.tasks import load_task, maze
+from grpo_jax.tasks import maze
+from grpo_jax.tasks.loading import load_task
 
 _BLIND = "maze-blind"
 

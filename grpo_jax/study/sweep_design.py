@@ -111,7 +111,11 @@ _NEEDS: list[tuple[str, Callable[[RunConfig], object], str]] = [
     ("loss.aggregation", lambda c: not c.rollout.ignore_stop, "when all lengths are equal"),
     (
         "advantage.ddof advantage.eps",
-        lambda c: c.advantage.normalization != "none" or c.advantage.estimator == "gdpo",
+        lambda c: (
+            c.advantage.normalization != "none"
+            or c.advantage.estimator == "gdpo"
+            or bool(c.process.rewards)
+        ),
         "while advantage.normalization is none",
     ),
     (

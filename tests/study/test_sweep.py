@@ -49,6 +49,13 @@ def test_a_setting_that_can_have_no_effect_is_pointed_out():
     assert warnings({"update.epochs": 2}) == []
 
 
+@pytest.mark.parametrize(("rewards", "warnings"), [("", 1), ("maze", 0)])
+def test_step_scores_use_the_std_whatever_the_normalization(rewards, warnings):
+    flags = {"advantage.normalization": "none", "process.rewards": rewards}
+    runs = design(presets.quickstart(), None, flags, {"advantage.ddof": [0, 1]}, None)
+    assert len(ineffective(runs)) == warnings
+
+
 @pytest.mark.parametrize("path", CONFIGS, ids=lambda path: path.stem)
 def test_shipped_sweeps_are_sound(path):
     config, own = options.load_config(str(path))
