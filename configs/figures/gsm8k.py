@@ -4,11 +4,16 @@ from ml_collections import ConfigDict
 
 from configs.full_scale import maxrl_gsm8k
 from experiments.figures.harness.claims import Claim
+from grpo_jax.tasks import rewards
 
 PUBLISHED = {1: 0.07, 32: 0.54}  # pass@k on GSM8K-Platinum, read off the paper's plot
 TOLERANCE = {1: 0.05, 32: 0.15}
 GROUP_SIZES = (2, 4, 8, 16)
 QUESTIONS_AT_ONCE = 2
+# The model seldom boxes its answer. The paper's Math-Verify then takes the last expression, while
+# our `math` refuses a last sentence with several numbers.
+JUDGED = "last number"
+SCORERS = {JUDGED: rewards.last_number, "strict verifier": rewards.math}
 
 
 def get_config() -> ConfigDict:

@@ -35,20 +35,32 @@ def run(session: Session) -> None:
     settings = resolve(config.get_config(), flags)
     if settings.eval.samples < (most := max(*config.PUBLISHED, *config.GROUP_SIZES)):
         raise UsageError(f"eval.samples must be at least {most}")
-    right, cut = _sample(session, prepare(settings))
-    session.table("rollouts", [{"sampled": right.size, "right": right.sum(), "cut off": cut.sum()}])
+    setup = prepare(settings)
+    texts, cut = _sample(session, setup)
+    right = {
+        name: ~cut
+        & [[check(q, t) == 1 for t in row] for q, row in zip(setup.task.test, texts, strict=True)]
+        for name, check in config.SCORERS.items()
+    }
+    counts = {f"right: {name}": marks.sum() for name, marks in right.items()}
+    session.table("rollouts", [{"sampled": cut.size, "cut off": cut.sum()} | counts])
+
     ks, samples = settings.eval.sizes(), settings.eval.samples
-    passes = np.transpose([theory.pass_at_k(samples, right.sum(axis=1), k) for k in ks])
-    session.table("verdicts", judge(config.CLAIMS, [dict(zip(ks, p, strict=True)) for p in passes]))
+    passes = {
+        name: np.transpose([theory.pass_at_k(samples, marks.sum(axis=1), k) for k in ks])
+        for name, marks in right.items()
+    }
+    by_question = [dict(zip(ks, row, strict=True)) for row in passes[config.JUDGED]]
+    session.table("verdicts", judge(config.CLAIMS, by_question))
 
     paper = Curve("paper", list(config.PUBLISHED), list(config.PUBLISHED.values()), kind="points")
-    scores = [mean_curve("measured", ks, passes), paper]
-    panels = [Panel(f"pass@k on {len(right)} questions", "k", scores, doubling(ks)), _flat(right)]
-    session.figure("gsm8k", panels)
+    scores = [*(mean_curve(name, ks, rows) for name, rows in passes.items()), paper]
+    against_k = Panel(f"pass@k on {len(cut)} questions", "k", scores, doubling(ks))
+    session.figure("gsm8k", [against_k, _flat(right[config.JUDGED])])
 
 
 def _sample(session: Session, setup: Setup) -> tuple[np.ndarray, np.ndarray]:
-    """Which rollouts[questions, samples] are right, and which were cut off.
+    """The rollouts' texts[questions, samples], and which were cut off.
 
     Questions are stored as they finish.
     """
@@ -72,17 +84,15 @@ def _sample(session: Session, setup: Setup) -> tuple[np.ndarray, np.ndarray]:
             key=(settings.seed, EVALUATION, first, 0),
             finished_steps=0,
         )
-        cut = batch.finish == "length"
-        right = (batch.score >= settings.eval.success) & ~cut
-        terminal.say(f"[{first + len(asked)}/{len(questions)}] {right.sum()} of {len(right)} right")
-        return {"right": right, "cut": cut, "length": batch.length, "text": batch.text}
+        terminal.say(f"[{first + len(asked)}/{len(questions)}] questions sampled")
+        return {"text": batch.text, "cut": batch.finish == "length"}
 
     results = [
         session.remembered(f"questions/{i}", to_dict(settings), functools.partial(answer, i))
         for i in range(0, len(questions), config.QUESTIONS_AT_ONCE)
     ]
-    right, cut = (np.concatenate([r[key] for r in results]) for key in ("right", "cut"))
-    return right.reshape(len(questions), -1), cut.reshape(len(questions), -1)
+    texts, cut = (np.concatenate([r[key] for r in results]) for key in ("text", "cut"))
+    return texts.reshape(len(questions), -1), cut.reshape(len(questions), -1)
 
 
 def _flat(right: np.ndarray) -> Panel:
@@ -92,7 +102,7 @@ def _flat(right: np.ndarray) -> Panel:
         for n in sizes
     ]
     forms = {"closed form, each question's rate": rates, "closed form, mean rate": rates.mean()}
-    curves = [mean_curve("measured", sizes, np.transpose(measured))] + [
+    curves = [mean_curve(config.JUDGED, sizes, np.transpose(measured))] + [
         Curve(label, sizes, [theory.flat_probability(p, n).mean() for n in sizes], kind="reference")
         for label, p in forms.items()
     ]
