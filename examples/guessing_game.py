@@ -1,7 +1,11 @@
 """An environment of your own: guess a number, and hear whether it is higher or lower.
 
-grpo-jax train --config=files --config.task.train_file=questions.csv \
-  --config.task.environment=examples/guessing_game.py:GuessingGame
+    grpo-jax train --config=files --config.task.train_file=questions.csv --workdir=runs/guessing \
+        --config.task.environment=examples/guessing_game.py:GuessingGame \
+        --config.episode.turn_tokens=8
+
+The file needs only a `prompt` column, with rows like "Game 1. Guess my number from 1 to 9."
+Make them differ, since repeats of a prompt stay in one split.
 """
 
 import random
