@@ -60,7 +60,10 @@ def run(args: argparse.Namespace) -> int:
         lines = (files.to_json(row, default=str) + "\n" for row in found.rows(kept))
         files.write_whole(args.to, "".join(lines))
         flags = f"--config.task.name=files --config.task.train_file={args.to}"
-        if parts.config.task.kind == "gsm8k":  # whose `answer` is the whole solution
+        task = parts.config.task
+        if not task.rewards and not task.mix:  # a file's default reward may be another
+            flags += f" --config.task.rewards={parts.task.scorer.names[0]}"
+        if task.kind == "gsm8k":  # whose `answer` is the whole solution
             flags += " --config.task.answer_column=short_answer"
         terminal.say(f"wrote {kept.sum():,} prompts. Train on them with {flags}")
     return 0

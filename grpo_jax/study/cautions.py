@@ -87,10 +87,10 @@ def _seeds(comparison: Comparison) -> Iterator[str]:
     scores = baseline.scores(comparison.metric)
     lonely = [v.label for v in others if v.difference and v.difference.seeds == 1]
     if len(scores) == 1:
-        also = " and no verdict" if others else ""
+        also = ", so every verdict is inconclusive" if others else ""
         yield f"One seed gives no interval{also}. A sweep with --seeds 3 or more gives one."
     elif lonely:
-        yield f"One seed gives no interval and no verdict: {_some(lonely)}."
+        yield f"One seed gives no interval, so these are inconclusive: {_some(lonely)}."
     seeds = {frozenset(v.scores(comparison.metric)) for v in comparison.variants} - {frozenset()}
     if len(seeds) > 1:
         yield (

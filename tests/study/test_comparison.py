@@ -87,7 +87,7 @@ def test_a_one_at_a_time_ablation_is_labelled_by_its_change_and_is_not_tuned(tmp
 @pytest.mark.parametrize(
     ("scores", "options", "expected"),
     [
-        ([0.2], {}, "One seed gives no interval and no verdict: normalization=mean"),
+        ([0.2], {}, "One seed gives no interval, so these are inconclusive: normalization=mean"),
         (SCORES, {}, "may have had no effect"),
         ([0.2, 0.3], {}, "means are over different seeds"),
         ([0.2, None], {}, "of 5 runs, 1 pending"),

@@ -192,3 +192,9 @@ def test_difficulty_writes_the_prompts_that_can_teach(tmp_path, capsys):
     ]
     assert [float(e.columns["pass_rate"]) for e in kept] == [0.25, 0.5, 0.25, 0.5]
     assert main(command) == 2
+
+
+def test_difficulty_says_how_to_keep_the_tasks_own_reward(tmp_path, capsys):
+    everything = ["--min-rate=0", "--max-rate=1", f"--to={tmp_path / 'kept.jsonl'}"]
+    assert main(["difficulty", *tiny_flags(), "--samples=4", "--limit=8", *everything]) == 0
+    assert "--config.task.rewards=maze" in capsys.readouterr().err
