@@ -14,7 +14,7 @@ from grpo_jax.cli import main, options
 from grpo_jax.tasks import Step
 from grpo_jax.tasks.config import TaskConfig
 from grpo_jax.tasks.loading import load_task
-from grpo_jax.training.update import check_function
+from grpo_jax.training.gradient import check_function
 from grpo_jax.user_code import load_function
 from tests.study import synthetic
 
