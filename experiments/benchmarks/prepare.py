@@ -8,10 +8,10 @@ import json
 import sys
 from pathlib import Path
 
+from as_config import workload_config
 from job import Job
 from workloads import Workload
 
-from configs import workload_config
 from grpo_jax.config import resolve
 from grpo_jax.models.source import open_model
 from grpo_jax.tasks.loading import load_task

@@ -1,9 +1,8 @@
 """W4: W2 as a sweep of 3 normalisations × 3 seeds × 50 steps."""
 
+from as_config import workload_config
 from ml_collections import ConfigDict
 from workloads import WORKLOADS
-
-from configs import workload_config
 
 
 def get_config() -> ConfigDict:

@@ -51,7 +51,9 @@ def judge(claims: Sequence[Claim], units: Sequence[Any]) -> list[dict[str, Any]]
                 "high": difference + half,
                 "margin": claim.margin,
                 "units": len(units),
-                "verdict": "inconclusive" if math.isnan(half) else _VERDICTS[excess.verdict],
+                "verdict": "inconclusive"
+                if math.isnan(difference + half)
+                else _VERDICTS[excess.verdict],
             }
         )
     return rows
