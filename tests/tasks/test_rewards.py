@@ -200,7 +200,8 @@ class TestFiles:
         assert source_fingerprint(load_function(f"{moved}:brevity")) == before
 
     def test_a_file_imports_its_neighbours(self, file):
-        file.with_name("uses_mine.py").write_text("from mine import brevity")
+        file.rename(file.with_name("neighbour.py"))  # other tests leave a mine.py on the path
+        file.with_name("uses_mine.py").write_text("from neighbour import brevity")
         assert load_function(f"{file.with_name('uses_mine.py')}:brevity")([[1]]) == [-1]
 
     @pytest.mark.parametrize(
