@@ -120,7 +120,7 @@ def test_an_exported_model_gives_our_log_probabilities(tmp_path, real, rank):
     overrides = {
         "model.name": name,
         "model.lora_rank": rank,
-        "model.lora_alpha": 2.0 * rank,
+        "model.lora_alpha": 2.0 * rank or None,
         "model.compute_dtype": "float32",
         "steps": 3,
         "rollout.prompts_per_step": 2,
