@@ -4,13 +4,13 @@ One variant trains on the honest maze verifier, the other on `ends_at_goal` belo
 evaluated by the honest one.
 """
 
-import os
+from pathlib import Path
 
 from ml_collections import ConfigDict
 
 from grpo_jax import presets
 
-FLAWED = f"{os.path.relpath(__file__)}:ends_at_goal"
+FLAWED = f"{Path(__file__).resolve()}:ends_at_goal"
 
 
 def ends_at_goal(prompts: list[str], completions: list[str]) -> list[float]:
