@@ -35,9 +35,9 @@ class Difference(Estimate):
 
     @property
     def verdict(self) -> Verdict:
-        if self.margin is None or abs(self.mean) <= self.margin:
-            return "inconclusive"
-        return "better" if self.mean > 0 else "worse"
+        if self.margin is not None and abs(self.mean) > self.margin:  # never so for a NaN
+            return "better" if self.mean > 0 else "worse"
+        return "inconclusive"
 
 
 def mean_and_error(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -51,9 +51,7 @@ def judge(claims: Sequence[Claim], units: Sequence[Any]) -> list[dict[str, Any]]
                 "high": difference + half,
                 "margin": claim.margin,
                 "units": len(units),
-                "verdict": "inconclusive"
-                if math.isnan(difference + half)
-                else _VERDICTS[excess.verdict],
+                "verdict": _VERDICTS[excess.verdict],
             }
         )
     return rows
