@@ -69,7 +69,8 @@ def _final(run: Run) -> dict[str, Any]:
     scores |= {
         f"train/{k}": float(run.training[k][-1]) for k in _FROM_TRAINING if k in run.training
     }
-    scores |= {name: run.budget()[name] for name in ("seconds", "state_MB")}
+    budget = run.budget()
+    scores |= {name: budget[name] for name in ("seconds", "state_MB")}
     counts = {name: number(run.summary.get(name)) for name in ("step", "selected_step", *BUDGETS)}
     return {name: value for name, value in scores.items() if not math.isnan(value)} | {
         name: int(value) for name, value in counts.items() if not math.isnan(value)
