@@ -63,7 +63,7 @@ def plan(positions: jax.Array, end: jax.Array, max_depth: int) -> Plan:
     rows, length = positions.shape
     shallow = max_depth <= BLOCK
     block = BLOCK // (4 if shallow else 2 if max_depth <= 32 * BLOCK else 1)
-    chunk = block + -(-max_depth // 8) * 8 if shallow else BLOCK
+    chunk = block + -(-max_depth // 8) * 8 if shallow else 2 * BLOCK
     slots = -(-(block + max_depth) // chunk) * chunk
     index = jnp.arange(length)
     own = index.reshape(-1, block)

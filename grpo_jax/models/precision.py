@@ -13,6 +13,9 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.layout import Layout, with_layout_constraint
 
+# Compiler options for a program. XLA's CPU backend otherwise writes out all the terms of a long
+# sum, to add them 32 at a time. The accelerators' backends have no pass of this name.
+FUSED_SUMS = {"xla_disable_hlo_passes": "tree_reduction_rewriter"}
 _NARROWEST = 128  # on a CPU, the casts around smaller products cost more than they save
 
 
@@ -82,12 +85,37 @@ def batched_product(
     )
 
 
+def few_scores(q: jax.Array, keys: jax.Array, dtype: str) -> jax.Array:
+    """q[..., h, d] times keys[..., c, d] transposed, for a small h and keys sliced from a cache.
+
+    A CPU's matrix kernels would copy the slice, and then use one core. A sum of elementwise
+    products reads it in place, on all of them.
+    """
+
+    def summed(q: jax.Array, keys: jax.Array) -> jax.Array:
+        terms = operand(keys, "float32")[..., None, :] * q[..., None, :, :]
+        return terms.sum(axis=-1).swapaxes(-1, -2)
+
+    default = functools.partial(batched_product, dtype=dtype, contract=(-1, -1))
+    return jax.lax.platform_dependent(q, keys, cpu=summed, default=default)
+
+
+def few_mixes(p: jax.Array, values: jax.Array, dtype: str) -> jax.Array:
+    """p[..., h, c] times values[..., c, d], in the manner of `few_scores`."""
+
+    def summed(p: jax.Array, values: jax.Array) -> jax.Array:
+        return jnp.sum(p[..., None] * operand(values, "float32")[..., None, :, :], axis=-2)
+
+    default = functools.partial(batched_product, dtype=dtype)
+    return jax.lax.platform_dependent(p, values, cpu=summed, default=default)
+
+
 def _precision(dtype: str) -> str | None:
     """Accelerators round float32 operands to fewer bits unless told not to."""
     return "highest" if dtype == "float32" else None
 
 
-def _row_major(x: jax.Array) -> jax.Array:
+def row_major(x: jax.Array) -> jax.Array:
     return with_layout_constraint(x, Layout((0, 1)))
 
 
@@ -102,10 +130,10 @@ def thin_linear(
 
     def times(weight: jax.Array, columns: jax.Array) -> jax.Array:
         a, b = operand(weight, dtype), operand(columns, dtype)
-        return _row_major(jnp.dot(a, b, preferred_element_type=jnp.float32))
+        return row_major(jnp.dot(a, b, preferred_element_type=jnp.float32))
 
     branches = [functools.partial(times, weight) for weight in weights]
-    return jax.lax.switch(index, branches, _row_major(stored(x, dtype).T)).T
+    return jax.lax.switch(index, branches, row_major(stored(x, dtype).T)).T
 
 
 def outer_sum(dy: jax.Array, x: jax.Array, dtype: str) -> jax.Array:
@@ -118,10 +146,10 @@ def outer_sum(dy: jax.Array, x: jax.Array, dtype: str) -> jax.Array:
     def transposed_first(dy: jax.Array, x: jax.Array) -> jax.Array:
         (rows, outputs), inputs = dy.shape, x.shape[1]
         if rows * outputs <= (rows + 2 * outputs) * inputs:
-            return product("on,ni->oi", _row_major(stored(dy, dtype).T), x, dtype)
+            return product("on,ni->oi", row_major(stored(dy, dtype).T), x, dtype)
         # Fewer bytes move if x and the result are transposed instead.
-        flipped = product("in,no->io", _row_major(stored(x, dtype).T), dy, dtype)
-        return _row_major(flipped).T
+        flipped = product("in,no->io", row_major(stored(x, dtype).T), dy, dtype)
+        return row_major(flipped).T
 
     direct = functools.partial(product, "no,ni->oi", dtype=dtype)
     if dtype == "float32":

@@ -5,12 +5,14 @@ does not know which tokens see which: the caller passes `attend`, so training on
 decoding from a cache run the same definition.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import NamedSharding
 
 from grpo_jax.models.architecture import Architecture
@@ -18,14 +20,19 @@ from grpo_jax.models.precision import linear, operand, stored, thin_linear
 from grpo_jax.models.sharding import pinned
 
 # {"params": ...}, with {"lora": ...} for adapters and {"head": ...} for a scalar output beside it.
-# For decoding on a CPU, {"unstacked": ...} may hold each layer's matrices as arrays of their own.
+# For decoding on a CPU, {"unstacked": ...} may hold each layer's matrices as arrays of their own:
+# one for each entry of SAME_INPUT, under its first name.
 Weights = dict[str, Any]
 # (q[A, N, heads, d], k[A, N, kv_heads, d], v, layer index) -> [A, N, heads, d]
 Attend = Callable[[jax.Array, jax.Array, jax.Array, jax.Array], jax.Array]
 KeysValues = tuple[jax.Array, jax.Array]
 
 FEW_ROWS = 64  # up to which the "unstacked" matrices are used
+SAME_INPUT = (("q_proj", "k_proj", "v_proj"), ("o_proj",), ("gate_proj", "up_proj"), ("down_proj",))
 _NORMAL = nn.initializers.normal(0.02)
+# For elementwise work that ends in products: the backward pass repeats the former, which costs
+# less than keeping its result, and has no use for the latter.
+_inputs_kept = functools.partial(nn.remat, prevent_cse=False)
 
 
 class Linear(nn.Module):
@@ -37,13 +44,11 @@ class Linear(nn.Module):
     lora_scale: float
 
     @nn.compact
-    def __call__(self, x: jax.Array, layer: jax.Array, unstacked: Any) -> jax.Array:
+    def __call__(self, x: jax.Array, product: jax.Array | None) -> jax.Array:
+        """`product` is x times the weight, if the caller has it already."""
         flat = x.reshape(-1, x.shape[-1])
         weight = self.param("weight", _NORMAL, (self.features, x.shape[-1]))
-        if unstacked:
-            y = thin_linear(flat, unstacked[self.name], layer, self.dtype)
-        else:
-            y = linear(flat, weight, self.dtype)
+        y = linear(flat, weight, self.dtype) if product is None else product
         if self.has_variable("lora", "down"):
             low = linear(flat, self.get_variable("lora", "down"), self.dtype)
             y += linear(self.lora_scale * low, self.get_variable("lora", "up"), self.dtype)
@@ -79,33 +84,54 @@ class Block(nn.Module):
         self, x: jax.Array, layer: jax.Array, rope: tuple[jax.Array, jax.Array], unstacked: Any
     ) -> tuple[jax.Array, KeysValues]:
         a = self.architecture
+        queries, keys = a.heads * a.head_size, a.kv_heads * a.head_size
 
-        def project(name: str, inputs: jax.Array, features: int, use_bias: bool) -> jax.Array:
-            apply = Linear(features, use_bias, self.dtype, self.lora_scale, name=name)
-            if name in ("o_proj", "down_proj"):
-                return apply(pinned(inputs, self.inner), layer, unstacked)
-            return pinned(apply(inputs, layer, unstacked), self.inner)
+        def expand(block: Block, x: jax.Array, norm: str, bias: bool, **widths: int) -> Any:
+            h = RMSNorm(a.norm_eps, name=norm)(x)
+            return pinned(block.project(h, bias, widths, layer, unstacked), self.inner)
 
-        def heads(name: str, inputs: jax.Array, count: int) -> jax.Array:
-            flat = project(name, inputs, count * a.head_size, a.qkv_bias)
-            return flat.reshape(*inputs.shape[:-1], count, a.head_size)
+        def contract(block: Block, h: jax.Array, name: str, bias: bool) -> jax.Array:
+            return block.project(pinned(h, self.inner), bias, {name: a.width}, layer, unstacked)[0]
+
+        @_inputs_kept
+        def to_heads(block: Block, x: jax.Array) -> list[jax.Array]:
+            widths = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
+            flat = expand(block, x, "input_layernorm", a.qkv_bias, **widths)
+            return [y.reshape(*x.shape[:-1], -1, a.head_size) for y in flat]
+
+        @_inputs_kept
+        def to_gates(block: Block, x: jax.Array) -> list[jax.Array]:
+            widths = {"gate_proj": a.mlp_width, "up_proj": a.mlp_width}
+            return expand(block, x, "post_attention_layernorm", a.mlp_bias, **widths)
+
+        @_inputs_kept
+        def from_gates(block: Block, gate: jax.Array, up: jax.Array) -> jax.Array:
+            return contract(block, _gated(gate, up), "down_proj", a.mlp_bias)
 
         x = pinned(x, self.activations)
-        h = RMSNorm(a.norm_eps, name="input_layernorm")(x)
-        q = heads("q_proj", h, a.heads)
-        k = heads("k_proj", h, a.kv_heads)
-        v = heads("v_proj", h, a.kv_heads)
+        q, k, v = to_heads(self, x)
         if a.qk_norm:
             q, k = RMSNorm(a.norm_eps, name="q_norm")(q), RMSNorm(a.norm_eps, name="k_norm")(k)
         q, k = _rotate(q, *rope) * a.head_size**-0.5, _rotate(k, *rope)
         mixed = self.attend(q, k, v, layer).reshape(*x.shape[:-1], -1)
-        x += project("o_proj", mixed, a.width, a.out_bias)
-
-        h = RMSNorm(a.norm_eps, name="post_attention_layernorm")(x)
-        gate = project("gate_proj", h, a.mlp_width, a.mlp_bias)
-        up = project("up_proj", h, a.mlp_width, a.mlp_bias)
-        x += project("down_proj", _gated(gate, up), a.width, a.mlp_bias)
+        x += contract(self, mixed, "o_proj", a.out_bias)
+        x += from_gates(self, *to_gates(self, x))
         return x, (stored(k, self.dtype), stored(v, self.dtype))
+
+    @nn.nowrap
+    def project(
+        self, x: jax.Array, bias: bool, widths: dict[str, int], layer: jax.Array, unstacked: Any
+    ) -> list[jax.Array]:
+        """Applies the maps of one entry of SAME_INPUT, given their widths by name."""
+        products: Any = [None] * len(widths)
+        if unstacked:
+            joined = unstacked[next(iter(widths))]
+            y = thin_linear(x.reshape(-1, x.shape[-1]), joined, layer, self.dtype)
+            products = jnp.split(y, np.cumsum([*widths.values()])[:-1], axis=1)
+        return [
+            Linear(width, bias, self.dtype, self.lora_scale, name=name)(x, product)
+            for (name, width), product in zip(widths.items(), products, strict=True)
+        ]
 
 
 @jax.custom_vjp

@@ -18,7 +18,7 @@ from grpo_jax.models.architecture import Architecture
 from grpo_jax.models.precision import stored
 from grpo_jax.models.sharding import constrained, placed, weight_shardings
 from grpo_jax.models.source import ModelSource
-from grpo_jax.models.transformer import Weights, parameter_shapes
+from grpo_jax.models.transformer import SAME_INPUT, Weights, parameter_shapes
 
 Name = tuple[str, ...]
 Index = tuple[slice, ...]
@@ -122,21 +122,17 @@ def for_decoding(weights: Weights, dtype: str, mesh: Mesh) -> Weights:
     on_one_cpu = mesh.size == 1 and mesh.devices.flat[0].platform == "cpu"
     if not (on_one_cpu and params and params["embed_tokens"].shape[1] >= _UNSTACK_FROM):
         return frozen(weights, dtype, mesh, decoding=True)
-    stacks = {name: part["weight"] for name, part in params["layers"].items() if "weight" in part}
+    stacks = [[params["layers"][name]["weight"] for name in names] for names in SAME_INPUT]
+    layers = [_layer(stacks, i, dtype) for i in range(len(stacks[0][0]))]
     if dtype != "float32":
         params = params | frozen({k: v for k, v in params.items() if k != "layers"}, dtype, mesh)
-    return {
-        "params": params,
-        "unstacked": {
-            name: tuple(_layer(stack, i, dtype) for i in range(len(stack)))
-            for name, stack in stacks.items()
-        },
-    }
+    by_name = zip((names[0] for names in SAME_INPUT), zip(*layers, strict=True), strict=True)
+    return {"params": params, "unstacked": dict(by_name)}
 
 
 @functools.partial(jax.jit, static_argnames="dtype")
-def _layer(stack: jax.Array, index: int, dtype: str) -> jax.Array:
-    return stored(stack[index], dtype)
+def _layer(stacks: list[list[jax.Array]], index: int, dtype: str) -> list[jax.Array]:
+    return [stored(jnp.concatenate([x[index] for x in same]), dtype) for same in stacks]
 
 
 def _build(shapes: Any, mesh: Mesh, read: Reader, dtype: str) -> Any:

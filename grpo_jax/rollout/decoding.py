@@ -15,7 +15,15 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from grpo_jax.models import sharding
 from grpo_jax.models.attention import HIDDEN, Softmax, take_rows
-from grpo_jax.models.precision import batched_product, product, thin_linear
+from grpo_jax.models.precision import (
+    FUSED_SUMS,
+    batched_product,
+    few_mixes,
+    few_scores,
+    product,
+    row_major,
+    thin_linear,
+)
 from grpo_jax.models.transformer import (
     FEW_ROWS,
     KeysValues,
@@ -128,7 +136,9 @@ def start(
     return _placed(Wave(jnp.int32(0), length, prompt_cache, (empty, empty), rows), mesh)
 
 
-@functools.partial(jax.jit, static_argnames=("model", "mesh"), donate_argnames="wave")
+@functools.partial(
+    jax.jit, static_argnames=("model", "mesh"), donate_argnames="wave", compiler_options=FUSED_SUMS
+)
 def decode(
     model: Transformer,
     mesh: Mesh,
@@ -223,7 +233,7 @@ def _sample(
 ) -> tuple[Rows, jax.Array]:
     hidden = rows.hidden.reshape(-1, rows.hidden.shape[-1]) / rule.temperature
     if "unstacked" in weights and len(hidden) <= FEW_ROWS:
-        logits = thin_linear(hidden, [output_matrix(weights)], 0, model.dtype)
+        logits = row_major(thin_linear(hidden, [output_matrix(weights)], 0, model.dtype))
     else:
         logits = product("nd,vd->nv", hidden, output_matrix(weights), model.dtype)
     if model.inner is not None:
@@ -260,14 +270,11 @@ def _attend(
     blocks, group, kv_heads, d = k.shape
     shape, q = q.shape, q.reshape(blocks, group, kv_heads, -1, d)
 
-    def over(q: jax.Array, keys: jax.Array, values: jax.Array, visible: jax.Array) -> Softmax:
-        scores = batched_product(q, keys, dtype, (-1, -1))
-        mix = functools.partial(batched_product, b=values, dtype=dtype)
-        return Softmax.over(jnp.where(visible, scores, HIDDEN), mix)
-
     keys, values = (x[layer] for x in wave.prompt_cache)
     visible = jnp.arange(keys.shape[2]) < wave.prompt_length[:, None, None, None]
-    prompt = over(q.swapaxes(1, 2).reshape(blocks, kv_heads, -1, d), keys, values, visible)
+    together = q.swapaxes(1, 2).reshape(blocks, kv_heads, -1, d)
+    scores = jnp.where(visible, batched_product(together, keys, dtype, (-1, -1)), HIDDEN)
+    prompt = Softmax.over(scores, functools.partial(batched_product, b=values, dtype=dtype))
     by_row = (x.reshape(blocks, kv_heads, group, -1, x.shape[-1]).swapaxes(1, 2) for x in prompt)
     own_score = jnp.sum(q * k[:, :, :, None], axis=-1, keepdims=True)
     total = Softmax(*by_row).join(Softmax(own_score, jnp.ones_like(own_score), v[:, :, :, None]))
@@ -276,7 +283,8 @@ def _attend(
         corner, extent = (layer, 0, 0, 0, i * size, 0), (1, blocks, group, kv_heads, size, d)
         keys, values = (jax.lax.dynamic_slice(x, corner, extent)[0] for x in wave.cache)
         visible = i * size + jnp.arange(size) < at[..., None, None, None]
-        return total.join(over(q, keys, values, visible))
+        scores = jnp.where(visible, few_scores(q, keys, dtype), HIDDEN)
+        return total.join(Softmax.over(scores, lambda p: few_mixes(p, values, dtype)))
 
     if size == wave.cache[0].shape[4]:
         total = add_chunk(0, total)

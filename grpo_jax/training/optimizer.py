@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import optax
 from jax.sharding import Mesh
 
+from grpo_jax.models.precision import FUSED_SUMS
 from grpo_jax.models.sharding import constrained
 from grpo_jax.settings import check, setting
 
@@ -87,11 +88,15 @@ def _init(name: str, mesh: Mesh, params: Any, numbers: dict[str, Any]) -> Any:
     return constrained(_transformation(name, numbers).init(params), mesh)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=(2, 3))
+@functools.partial(
+    jax.jit, static_argnums=(0, 1), donate_argnums=(2, 3), compiler_options=FUSED_SUMS
+)
 def take_step(
     name: str, mesh: Mesh, params: Any, state: Any, grads: Any, numbers: dict[str, Any]
 ) -> tuple[Any, Any, jax.Array]:
-    norm = optax.tree.norm(grads)
+    # A row at a time, since one running sum over a whole matrix would lose precision.
+    by_row = jax.tree.map(lambda x: jnp.sum(x * x, axis=-1 if x.ndim else None), grads)
+    norm = jnp.sqrt(optax.tree.sum(jax.lax.optimization_barrier(by_row)))
     # Optax's clipping divides each entry, which XLA does in a pass over memory of its own.
     factor = jnp.where(norm > numbers["clip"], numbers["clip"] / norm, 1.0)
 
