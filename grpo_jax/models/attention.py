@@ -11,7 +11,7 @@ of a chunk, d features.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -87,83 +87,114 @@ def take_rows(x: jax.Array, index: jax.Array | np.ndarray) -> jax.Array:
     return jax.vmap(lambda row, i: row.at[i].get(mode="promise_in_bounds"))(x, index)
 
 
-def _blocked(q: jax.Array, blocks: int, kv_heads: int) -> jax.Array:
-    """[R, L, heads, d] -> [R, n, K, m, d]."""
-    rows, length, _, d = q.shape
-    q = q.reshape(rows, blocks, length // blocks, kv_heads, -1, d)
-    return q.transpose(0, 1, 3, 4, 2, 5).reshape(rows, blocks, kv_heads, -1, d)
+def _split(x: jax.Array, kv_heads: int, lanes: int) -> list[jax.Array]:
+    """[R, L, heads, d] -> for each lane, [R, K, L times the heads that share a key head, d]."""
+    rows, length, _, d = x.shape
+    parts = jnp.array_split(x.reshape(rows, length, kv_heads, -1, d), lanes, axis=2)
+    return [part.swapaxes(1, 2).reshape(rows, part.shape[2], -1, d) for part in parts]
 
 
-def _unblocked(x: jax.Array, length: int) -> jax.Array:
-    rows, blocks, kv_heads, _, d = x.shape
-    x = x.reshape(rows, blocks, kv_heads, -1, length // blocks, d)
-    return x.transpose(0, 1, 4, 2, 3, 5).reshape(rows, length, -1, d)
+def _joined(parts: Sequence[jax.Array], length: int) -> jax.Array:
+    """Undoes `_split`, and `_blocked` too."""
+    rows, d = len(parts[0]), parts[0].shape[-1]
+    by_head = [x.reshape(*x.shape[:2], length, -1, d).swapaxes(1, 2) for x in parts]
+    return jnp.concatenate(by_head, axis=2).reshape(rows, length, -1, d)
 
 
-def _chunk(
-    q: jax.Array, k: jax.Array, v: jax.Array, where: Plan, i: jax.Array | int, dtype: str
-) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Returns chunk i's scores[R, n, K, m, c], and its keys and values[R, n, K, c, d]."""
-    keys, ends = where.keys[i], where.ends[i]
-    queries = jnp.arange(k.shape[1]).reshape(q.shape[1], -1)
-    queries = jnp.tile(queries, (1, q.shape[3] // queries.shape[1]))[:, None, :, None]
-    k, v = take_rows(k, keys).swapaxes(2, 3), take_rows(v, keys).swapaxes(2, 3)
-    visible = (keys[:, :, None, None] <= queries) & (queries < ends[:, :, None, None])
-    return jnp.where(visible, batched_product(q, k, dtype, (-1, -1)), HIDDEN), k, v
+def _blocked(parts: Sequence[jax.Array], where: Plan) -> list[jax.Array]:
+    """Queries from `_split` as [R, K, n, m, d]."""
+    return [x.reshape(*x.shape[:2], where.keys.shape[2], -1, x.shape[-1]) for x in parts]
 
 
-def _over_chunks(where: Plan, step: Callable[[Any, Any], Any], state: Any) -> Any:
+def _visible(where: Plan, i: jax.Array | int, q: jax.Array, length: int) -> jax.Array:
+    """Which of chunk i's keys each query sees, [R, 1, n, m, c]."""
+    blocks, size = q.shape[2:4]
+    queries = jnp.arange(blocks * size).reshape(blocks, size, 1) // (blocks * size // length)
+    keys, ends = (x[i][:, None, :, None] for x in (where.keys, where.ends))
+    return (keys <= queries) & (queries < ends)
+
+
+@jax.vmap
+def _take(x: jax.Array, keys: jax.Array) -> jax.Array:
+    """x[R, K, L, d] at keys[R, n, c], as [R, K, n, c, d]."""
+    return x.at[:, keys].get(mode="promise_in_bounds")
+
+
+@jax.vmap
+def _add(x: jax.Array, keys: jax.Array, more: jax.Array) -> jax.Array:
+    return x.at[:, keys].add(more, mode="promise_in_bounds")
+
+
+def _over_chunks(where: Plan, step: Callable[..., Any], states: list[Any], *inputs: Any) -> Any:
+    """Runs state = step(chunk, state, *inputs) for every lane, all in one loop."""
+
+    def every_lane(i: jax.Array | int, states: list[Any]) -> list[Any]:
+        return [step(i, *lane) for lane in zip(states, *inputs, strict=True)]
+
     if len(where.keys) == 1:
-        return step(0, state)
-    return jax.lax.fori_loop(0, where.used, step, state)
+        return every_lane(0, states)
+    return jax.lax.fori_loop(0, where.used, every_lane, states)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
-def tree_attention(q: jax.Array, k: jax.Array, v: jax.Array, where: Plan, dtype: str) -> jax.Array:
-    """Attends from scaled queries[R, L, heads, d] to keys and values[R, L, K, d]."""
-    return _forward(q, k, v, where, dtype)[0]
+@functools.partial(jax.custom_vjp, nondiff_argnums=(4, 5))
+def tree_attention(
+    q: jax.Array, k: jax.Array, v: jax.Array, where: Plan, dtype: str, lanes: int = 1
+) -> jax.Array:
+    """Attends from scaled queries[R, L, heads, d] to keys and values[R, L, K, d].
+
+    The key heads are dealt into `lanes`, which share no operation. A CPU runs a batch of small
+    products on one core, but runs separate operations at once.
+    """
+    return _forward(q, k, v, where, dtype, lanes)[0]
 
 
 def _forward(
-    q: jax.Array, k: jax.Array, v: jax.Array, where: Plan, dtype: str
+    q: jax.Array, k: jax.Array, v: jax.Array, where: Plan, dtype: str, lanes: int
 ) -> tuple[jax.Array, tuple[Any, ...]]:
-    q = _blocked(q, where.keys.shape[2], k.shape[2])
+    length, kv_heads = k.shape[1:3]
+    qs, ks, vs = (_split(x, kv_heads, lanes) for x in (q, k, v))
+    qs = _blocked(qs, where)
 
-    def step(i: jax.Array, so_far: Softmax) -> Softmax:
-        scores, _, values = _chunk(q, k, v, where, i, dtype)
-        part = Softmax.over(scores, lambda p: batched_product(p, values, dtype))
-        return so_far.join(part)
+    def step(i: jax.Array, so_far: Softmax, q: jax.Array, k: jax.Array, v: jax.Array) -> Softmax:
+        keys, values = _take(k, where.keys[i]), _take(v, where.keys[i])
+        scores = batched_product(q, keys, dtype, (-1, -1))
+        scores = jnp.where(_visible(where, i, q, length), scores, HIDDEN)
+        return so_far.join(Softmax.over(scores, lambda p: batched_product(p, values, dtype)))
 
-    total = _over_chunks(where, step, Softmax.empty(q))
-    out = total.mixed / total.mass
-    return _unblocked(out, k.shape[1]), (q, k, v, where, out, total.peak + jnp.log(total.mass))
+    totals = _over_chunks(where, step, [Softmax.empty(x) for x in qs], qs, ks, vs)
+    out = _joined([total.mixed / total.mass for total in totals], length)
+    log_mass = [(total.peak + jnp.log(total.mass)).swapaxes(3, 4) for total in totals]
+    return out, (qs, ks, vs, where, out, log_mass)
 
 
 def _backward(
-    dtype: str, saved: tuple[Any, ...], d_out: jax.Array
+    dtype: str, lanes: int, saved: tuple[Any, ...], d_out: jax.Array
 ) -> tuple[jax.Array, jax.Array, jax.Array, None]:
-    q, k, v, where, out, log_mass = saved
-    d_out = _blocked(d_out, q.shape[1], q.shape[2])
-    centre = jnp.sum(d_out * out, axis=-1, keepdims=True)
+    """Scores are transposed here, [c, m], so that the keys' gradients come out a row for each."""
+    qs, ks, vs, where, out, log_masses = saved
+    length, kv_heads = out.shape[1], sum(k.shape[1] for k in ks)
+    d_outs, centres = (
+        _blocked(_split(x, kv_heads, lanes), where)
+        for x in (d_out, jnp.sum(d_out * out, axis=-1, keepdims=True))
+    )
 
-    # Transposed for real: a CPU has no fast kernel for a product that contracts both row axes.
-    q_t, d_out_t = jax.lax.optimization_barrier((q.swapaxes(3, 4), d_out.swapaxes(3, 4)))
-
-    def scatter(total: jax.Array, i: jax.Array, weights: jax.Array, x_t: jax.Array) -> jax.Array:
-        part = batched_product(x_t, weights, dtype).transpose(0, 1, 4, 2, 3)
-        add = jax.vmap(lambda row, at, new: row.at[at].add(new, mode="promise_in_bounds"))
-        return add(total, where.keys[i], part)
-
-    def step(i: jax.Array, sums: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-        dq, dk, dv = sums
-        scores, keys, values = _chunk(q, k, v, where, i, dtype)
+    def step(i: jax.Array, sums: Sequence[jax.Array], *lane: jax.Array) -> tuple[jax.Array, ...]:
+        (dq, dk, dv), (q, k, v, d_out, log_mass, centre), at = sums, lane, where.keys[i]
+        keys, values = _take(k, at), _take(v, at)
+        visible = _visible(where, i, q, length).swapaxes(3, 4)
+        scores = jnp.where(visible, batched_product(keys, q, dtype, (-1, -1)), HIDDEN)
         p = jnp.exp(scores - log_mass)
-        d_scores = p * (batched_product(d_out, values, dtype, (-1, -1)) - centre)
-        dq += batched_product(d_scores, keys, dtype)
-        return dq, scatter(dk, i, d_scores, q_t), scatter(dv, i, p, d_out_t)
+        d_scores = p * (batched_product(values, d_out, dtype, (-1, -1)) - centre.swapaxes(3, 4))
+        return (
+            dq + batched_product(d_scores, keys, dtype, (-2, -2)),
+            _add(dk, at, batched_product(d_scores, q, dtype)),
+            _add(dv, at, batched_product(p, d_out, dtype)),
+        )
 
-    dq, dk, dv = _over_chunks(where, step, tuple(map(jnp.zeros_like, (q, k, v))))
-    return _unblocked(dq, k.shape[1]), dk, dv, None
+    zeros = [tuple(map(jnp.zeros_like, lane)) for lane in zip(qs, ks, vs, strict=True)]
+    sums = _over_chunks(where, step, zeros, qs, ks, vs, d_outs, log_masses, centres)
+    dq, dk, dv = (_joined(parts, length) for parts in zip(*sums, strict=True))
+    return dq, dk, dv, None
 
 
 tree_attention.defvjp(_forward, _backward)

@@ -77,6 +77,8 @@ def batched_product(
             a, b, axes, _precision(dtype), preferred_element_type=jnp.float32
         )
 
+    if dtype == "float32":
+        return multiply(a, b, dtype)
     return jax.lax.platform_dependent(
         a,
         b,
@@ -139,8 +141,9 @@ def thin_linear(
 def outer_sum(dy: jax.Array, x: jax.Array, dtype: str) -> jax.Array:
     """A weight's gradient[out, in], from dy[N, out] and x[N, in].
 
-    A CPU's bfloat16 kernels need the left operand contiguous in N. Left to itself, XLA folds the
-    transpose into a float32 product that takes three times as long.
+    A CPU's best kernels need the left operand contiguous in N. Left to itself, XLA folds the
+    transpose into a float32 product: that takes three times as long as in bfloat16, and for a
+    narrow matrix half as long again as it need.
     """
 
     def transposed_first(dy: jax.Array, x: jax.Array) -> jax.Array:
@@ -152,7 +155,7 @@ def outer_sum(dy: jax.Array, x: jax.Array, dtype: str) -> jax.Array:
         return row_major(flipped).T
 
     direct = functools.partial(product, "no,ni->oi", dtype=dtype)
-    if dtype == "float32":
+    if dtype == "float32" and min(dy.shape[1], x.shape[1]) > _NARROWEST:
         return direct(dy, x)
     return jax.lax.platform_dependent(dy, x, cpu=transposed_first, default=direct)
 

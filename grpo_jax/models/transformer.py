@@ -137,7 +137,7 @@ class Block(nn.Module):
 @jax.custom_vjp
 def _gated(gate: jax.Array, up: jax.Array) -> jax.Array:
     """silu(gate) * up, in one pass, keeping two arrays for the backward pass instead of five."""
-    return gate * up / (1 + jnp.exp(-gate))
+    return gate * up * jax.nn.sigmoid(gate)
 
 
 def _gated_backward(saved: tuple[jax.Array, jax.Array], d: jax.Array) -> tuple[jax.Array, ...]:

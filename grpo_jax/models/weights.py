@@ -16,7 +16,7 @@ from jax.sharding import Mesh
 from grpo_jax.errors import UsageError
 from grpo_jax.models.architecture import Architecture
 from grpo_jax.models.precision import stored
-from grpo_jax.models.sharding import constrained, placed, weight_shardings
+from grpo_jax.models.sharding import constrained, is_one_cpu, placed, weight_shardings
 from grpo_jax.models.source import ModelSource
 from grpo_jax.models.transformer import SAME_INPUT, Weights, parameter_shapes
 
@@ -82,7 +82,7 @@ def initial_params(source: ModelSource, mesh: Mesh, seed: int, dtype: str = "flo
             if name[0] != "layers":
                 return tensors[tensor_name(name)][index].astype(np.float32)
             parts = [tensors[tensor_name(name, i)][index[1:]] for i in range(shape[0])[index[0]]]
-            return np.stack(parts).astype(np.float32)
+            return np.stack(parts, dtype=np.float32)
 
         return _build(shapes, mesh, read, dtype)
 
@@ -119,8 +119,7 @@ def frozen(weights: Any, dtype: str, mesh: Mesh, decoding: bool = False) -> Any:
 def for_decoding(weights: Weights, dtype: str, mesh: Mesh) -> Weights:
     """What is trained, as the sampler wants it. It may share buffers with `weights`."""
     params = weights.get("params")
-    on_one_cpu = mesh.size == 1 and mesh.devices.flat[0].platform == "cpu"
-    if not (on_one_cpu and params and params["embed_tokens"].shape[1] >= _UNSTACK_FROM):
+    if not (is_one_cpu(mesh) and params and params["embed_tokens"].shape[1] >= _UNSTACK_FROM):
         return frozen(weights, dtype, mesh, decoding=True)
     stacks = [[params["layers"][name]["weight"] for name in names] for names in SAME_INPUT]
     layers = [_layer(stacks, i, dtype) for i in range(len(stacks[0][0]))]

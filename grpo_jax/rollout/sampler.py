@@ -133,7 +133,7 @@ class Sampler:
         span, strings = sampling.max_new_tokens, sampling.searched_for
         rule, step = sampling.rule(self.tokenizer), 0
         while True:
-            narrower = samples.narrower(ids, span)
+            narrower = samples.narrower(ids, span, by_halves=sharding.is_one_cpu(self.mesh))
             until = min(step + LOOK_EVERY, span) if strings else span
             wave = decoding.decode(
                 self.model, self.mesh, weights, wave, rule, ids < 0, until, narrower

@@ -102,9 +102,14 @@ def cut_at_strings(
             out.tokens[i, length:], out.logp[i, length:] = 0, 0
 
 
-def narrower(ids: np.ndarray, span: int) -> int:
-    """The rows of a block in the next narrower program for a wave's rollouts ids[B, G]; or 0."""
-    return ids.shape[1] // 4 if span >= NARROW_FROM else 0
+def narrower(ids: np.ndarray, span: int, *, by_halves: bool = False) -> int:
+    """The rows of a block in the next narrower program for a wave's rollouts ids[B, G]; or 0.
+
+    A quarter as many, unless `by_halves`. That suits a CPU, whose time follows the rows down to
+    about 16, and which has the memory to copy half a wave.
+    """
+    divisor = 2 if by_halves and ids.size > 16 else 4
+    return ids.shape[1] // divisor if span >= NARROW_FROM else 0
 
 
 def fits(ids: np.ndarray, rows: int) -> bool:

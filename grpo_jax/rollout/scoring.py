@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from grpo_jax import hosts
-from grpo_jax.models import attention, fused_attention
+from grpo_jax.models import attention, fused_attention, sharding
 from grpo_jax.models.attention import take_rows
 from grpo_jax.models.logits import token_logp
 from grpo_jax.models.transformer import KeysValues, Transformer, Weights, forward, output_matrix
@@ -23,12 +23,15 @@ def run_trees(
     shape = tokens.shape[1], model.architecture.head_size
     fused = fused_attention.supports(model.attention, *shape, model.dtype)
     where = None if fused else attention.plan(positions, end, depth)
+    lanes, kv_heads = 1, model.architecture.kv_heads
+    if model.activations and sharding.is_one_cpu(model.activations.mesh):
+        lanes = min(kv_heads, 2 + kv_heads % 2)  # each takes time to compile
 
     def attend(q: jax.Array, k: jax.Array, v: jax.Array, layer: jax.Array) -> jax.Array:
         if where is None:
             assert model.activations is not None
             return fused_attention.attend(model.attention, model.activations.mesh, q, k, v, end)
-        return attention.tree_attention(q, k, v, where, model.dtype)
+        return attention.tree_attention(q, k, v, where, model.dtype, lanes)
 
     return forward(model, weights, tokens, positions, attend)
 

@@ -79,9 +79,9 @@ def test_dropping_finished_rows_changes_no_rollout(monkeypatch):
     narrow = decoding.narrow
     monkeypatch.setattr(decoding, "narrow", lambda *a: narrowed.append(a[3].shape) or narrow(*a))
     dropped = sample(Sampling(70, 2.0))
-    assert narrowed == [(3, 2)]
+    assert narrowed == [(3, 4), (3, 1)]
     assert_same_rollouts(dropped, sample(Sampling(70, 2.0), mesh=mesh_of(1, 2, 2)))
-    assert len(narrowed) == 2
+    assert narrowed[2:] == [(4, 2)]
     monkeypatch.setattr("grpo_jax.rollout.samples.NARROW_FROM", 1000)
     assert_same_rollouts(dropped, sample(Sampling(70, 2.0)))
 

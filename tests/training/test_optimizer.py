@@ -34,6 +34,12 @@ def test_sgd_clips_then_applies_momentum_and_decays_only_matrices():
     np.testing.assert_allclose(params["scale"], [1 - 0.08 - 0.12], rtol=1e-6)
 
 
+def test_the_norm_of_a_large_gradient_keeps_its_precision():
+    params, grads = ({"weight": jnp.full((4096, 4096), 0.1)} for _ in range(2))
+    norm = run(OptimizerConfig(name="sgd"), params, [grads])[2]
+    np.testing.assert_allclose(norm, 409.6, rtol=2e-5)
+
+
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
 def test_a_gradient_that_is_not_finite_changes_nothing(bad):
     config = OptimizerConfig(learning_rate=0.1, weight_decay=0.1)

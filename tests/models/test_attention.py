@@ -1,0 +1,58 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from grpo_jax.models import attention
+from grpo_jax.models.precision import few_mixes, few_scores, stored
+from grpo_jax.rollout import trees
+from tests.support import assert_trees_close
+
+
+def forest(depth):
+    """Two rows of nodes, each of sequences that part at random places."""
+    rng, rows = np.random.default_rng(depth), []
+    for _ in range(2):
+        sequences = np.where(
+            np.arange(depth) < rng.integers(depth, size=(3, 1)), 0, [[1], [2], [3]]
+        )
+        rows.append(trees.sort(sequences.astype(np.int32)).flatten(trees.row_width(3 * depth))[0])
+    return jnp.asarray(np.stack(rows))
+
+
+def masked_softmax(q, k, v, end):
+    index = jnp.arange(q.shape[1])
+    visible = (index <= index[:, None]) & (index[:, None] < end[:, None, None])
+    k, v = (jnp.repeat(x, q.shape[2] // k.shape[2], axis=2) for x in (k, v))
+    scores = jnp.where(visible, jnp.einsum("rihd,rjhd->rhij", q, k), -jnp.inf)
+    return jnp.einsum("rhij,rjhd->rihd", jax.nn.softmax(scores), v)
+
+
+@pytest.mark.parametrize(("depth", "lanes"), [(20, 1), (20, 3), (150, 1), (150, 3)])
+def test_values_and_gradients_equal_a_masked_softmax(depth, lanes):
+    nodes, rng = forest(depth), np.random.default_rng(0)
+    width = nodes.shape[2]
+    where = attention.plan(nodes[:, 1], nodes[:, 2], trees.depth_bound(depth, width))
+    assert where.used == (1 if depth == 20 else 2)
+    *qkv, d_out = (rng.standard_normal((2, width, n, 8), "f") for n in (10, 5, 5, 10))
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def with_gradients(function):
+        out, backward = jax.vjp(function, *qkv)
+        return out, backward(d_out)
+
+    assert_trees_close(
+        with_gradients(lambda *x: attention.tree_attention(*x, where, "float32", lanes)),
+        with_gradients(lambda *x: masked_softmax(*x, nodes[:, 2])),
+    )
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_products_with_a_cache_equal_matrix_products(dtype):
+    rng = np.random.default_rng(0)
+    q, p, cache = (rng.standard_normal(s, "f") for s in [(2, 3, 40), (2, 3, 5), (2, 5, 40)])
+    kept, exact = stored(jnp.asarray(cache), dtype), cache.astype(jnp.dtype(dtype)).astype("d")
+    assert_trees_close(few_scores(q, kept, dtype), q @ exact.swapaxes(1, 2))
+    assert_trees_close(few_mixes(p, kept, dtype), p @ exact)
