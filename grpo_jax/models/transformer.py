@@ -88,7 +88,7 @@ class Block(nn.Module):
 
         def expand(block: Block, x: jax.Array, norm: str, bias: bool, **widths: int) -> Any:
             h = RMSNorm(a.norm_eps, name=norm)(x)
-            return pinned(block.project(h, bias, widths, layer, unstacked), self.inner)
+            return [pinned(y, self.inner) for y in block.project(h, bias, widths, layer, unstacked)]
 
         def contract(block: Block, h: jax.Array, name: str, bias: bool) -> jax.Array:
             return block.project(pinned(h, self.inner), bias, {name: a.width}, layer, unstacked)[0]
