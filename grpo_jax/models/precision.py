@@ -16,7 +16,9 @@ from jax.experimental.layout import Layout, with_layout_constraint
 # Compiler options for a program. XLA's CPU backend otherwise writes out all the terms of a long
 # sum, to add them 32 at a time. The accelerators' backends have no pass of this name.
 FUSED_SUMS = {"xla_disable_hlo_passes": "tree_reduction_rewriter"}
-_NARROWEST = 128  # on a CPU, the casts around smaller products cost more than they save
+# On a CPU, the casts around narrower products cost more than they save. Up to this width, a
+# float32 weight's gradient also gains from `outer_sum`'s transposes.
+_NARROWEST = 128
 
 
 def resolve_dtype(name: str, width: int) -> str:
@@ -142,8 +144,8 @@ def outer_sum(dy: jax.Array, x: jax.Array, dtype: str) -> jax.Array:
     """A weight's gradient[out, in], from dy[N, out] and x[N, in].
 
     A CPU's best kernels need the left operand contiguous in N. Left to itself, XLA folds the
-    transpose into a float32 product: that takes three times as long as in bfloat16, and for a
-    narrow matrix half as long again as it need.
+    transpose into a float32 product. That takes three times as long as a bfloat16 one, and for a
+    narrow matrix it is slower than transposing first in float32 too.
     """
 
     def transposed_first(dy: jax.Array, x: jax.Array) -> jax.Array:

@@ -75,7 +75,7 @@ class Rule:
 
 def _chunk(span: int, mesh: Mesh) -> int:
     """How many cached positions are read at once. Chunks not yet written are skipped."""
-    # A CPU copies each chunk, and the copy should stay in the processor's cache.
+    # A CPU pays for every position of a chunk, written or not, and gains nothing from longer ones.
     most = 32 if mesh.devices.flat[0].platform == "cpu" else 512
     return span if span <= 32 else min(max(32, trees.power_of_two(span) // 8), most)
 
