@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from grpo_jax.rollout.trees import power_of_two
+from grpo_jax.models.prefixes import power_of_two
 
 
 @functools.cache

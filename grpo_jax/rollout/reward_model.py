@@ -8,13 +8,12 @@ import jax
 import numpy as np
 
 from grpo_jax.errors import UsageError
-from grpo_jax.models import sharding, weights
+from grpo_jax.models import prefixes, sharding, weights
+from grpo_jax.models.packing import Packer
+from grpo_jax.models.passes import batch_values
 from grpo_jax.models.precision import resolve_dtype
 from grpo_jax.models.source import open_scoring_model, read_json
 from grpo_jax.models.transformer import Transformer, Weights
-from grpo_jax.rollout import trees
-from grpo_jax.rollout.layout import Packer
-from grpo_jax.rollout.scoring import batch_values
 from grpo_jax.tasks.example import Example, as_messages
 from grpo_jax.tasks.scoring import Outcome, Rollouts
 
@@ -96,8 +95,8 @@ class RewardModel:
         fits = [len(ids) <= model.architecture.max_positions for ids in texts]
         texts = [ids if fit and ids else [0] for ids, fit in zip(texts, fits, strict=True)]
         # The head is read where a next token would be predicted, so one more is made up.
-        span = trees.power_of_two(max(map(len, texts)))
-        tokens = trees.padded([np.array([*ids[1:], 0]) for ids in texts], span)
+        span = prefixes.power_of_two(max(map(len, texts)))
+        tokens = prefixes.padded([np.array([*ids[1:], 0]) for ids in texts], span)
         mask = np.zeros(tokens.shape, bool)
         for row in np.flatnonzero(fits).tolist():
             mask[row, places[row]] = True

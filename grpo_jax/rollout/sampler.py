@@ -9,10 +9,11 @@ import numpy as np
 from jax.sharding import Mesh
 
 from grpo_jax import hosts
-from grpo_jax.models import sharding
+from grpo_jax.engine import decoding
+from grpo_jax.models import prefixes, sharding
 from grpo_jax.models.tokenizer import Tokenizer
 from grpo_jax.models.transformer import KeysValues, Transformer, Weights
-from grpo_jax.rollout import decoding, samples, trees
+from grpo_jax.rollout import samples
 from grpo_jax.rollout.samples import LENGTH, LOOK_EVERY, STOP, Samples, Sampling
 from grpo_jax.rollout.staged import Director, StagedWave
 
@@ -102,9 +103,9 @@ class Sampler:
     ) -> tuple[KeysValues, jax.Array, np.ndarray]:
         lengths = np.array([len(prompt) for prompt in prompts], np.int32)
         longest = prompt_width(int(lengths.max()))
-        shards = np.split(trees.padded(prompts, longest), sharding.row_shards(self.mesh))
-        parts = [trees.sort(shard) for shard in shards]
-        width = trees.row_width(max(part.size() for part in parts))
+        shards = np.split(prefixes.padded(prompts, longest), sharding.row_shards(self.mesh))
+        parts = [prefixes.sort(shard) for shard in shards]
+        width = prefixes.row_width(max(part.size() for part in parts))
         nodes, node_of = [], []
         for part in parts:
             flat, index = part.flatten(width)
@@ -117,7 +118,7 @@ class Sampler:
             weights,
             np.stack(nodes),
             np.stack(node_of).astype(np.int32),
-            trees.depth_bound(longest, width),
+            prefixes.depth_bound(longest, width),
         )
         return cache, hidden, lengths
 
@@ -157,7 +158,7 @@ class Sampler:
 
 
 def prompt_width(longest: int) -> int:
-    return -(-longest // 8) * 8 if longest <= 32 else trees.power_of_two(longest)
+    return -(-longest // 8) * 8 if longest <= 32 else prefixes.power_of_two(longest)
 
 
 def _of_rollouts(values: np.ndarray, first: int, ids: np.ndarray) -> np.ndarray:

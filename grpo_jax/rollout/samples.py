@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from grpo_jax.engine.decoding import Rule
 from grpo_jax.models.tokenizer import Tokenizer
-from grpo_jax.rollout.decoding import Rule
 
 FINISHES = ("stop", "length", "stop_string", "done", "turns", "error")
 STOP, LENGTH, STOP_STRING, DONE, TURNS, ERROR = range(len(FINISHES))

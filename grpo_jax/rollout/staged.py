@@ -6,8 +6,9 @@ from typing import Protocol
 import numpy as np
 
 from grpo_jax import hosts
+from grpo_jax.engine import decoding
 from grpo_jax.models.tokenizer import Tokenizer
-from grpo_jax.rollout import decoding, samples
+from grpo_jax.rollout import samples
 from grpo_jax.rollout.samples import LENGTH, LOOK_EVERY, NARROW_FROM, STOP, Samples, Sampling
 
 NO_PAUSES = np.zeros(0, np.int32)

@@ -11,11 +11,11 @@ import numpy as np
 from jax.sharding import Mesh
 
 from grpo_jax import hosts, objective
+from grpo_jax.models.packing import Packed
+from grpo_jax.models.passes import batch_values, slot_values
 from grpo_jax.models.sharding import constrained
 from grpo_jax.models.transformer import Transformer, Weights
 from grpo_jax.records.batch import Batch
-from grpo_jax.rollout.layout import Packed
-from grpo_jax.rollout.scoring import batch_values, slot_values
 from grpo_jax.training.gradient import accumulated
 from grpo_jax.training.state import State
 from grpo_jax.training.update import Learner

@@ -10,10 +10,10 @@ from jax.sharding import Mesh
 
 from grpo_jax import objective
 from grpo_jax.errors import UsageError
+from grpo_jax.models.packing import Packed
+from grpo_jax.models.passes import completion_logp
 from grpo_jax.models.sharding import constrained
 from grpo_jax.models.transformer import Transformer, Weights
-from grpo_jax.rollout.layout import Packed
-from grpo_jax.rollout.scoring import completion_logp
 from grpo_jax.user_code import describe_error
 
 LossFunction = Callable[..., Any]

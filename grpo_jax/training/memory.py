@@ -6,11 +6,11 @@ from typing import NamedTuple
 import jax
 from jax.sharding import Mesh
 
+from grpo_jax.models import prefixes
 from grpo_jax.models.architecture import Architecture
 from grpo_jax.models.fused_attention import CUDNN_LONGEST
 from grpo_jax.models.logits import chunk_size
 from grpo_jax.models.weights import shapes_of
-from grpo_jax.rollout import trees
 from grpo_jax.training.config import RunConfig
 
 # A CPU shares its memory with everything else, and larger batches are no faster there.
@@ -53,12 +53,12 @@ def plan_memory(config: RunConfig, a: Architecture, mesh: Mesh, dtype: str) -> M
     if remat is None:
         wanted = config.update.microbatch_tokens or prompt + config.rollout.max_new_tokens
         if limit:
-            wanted = trees.row_width(max(wanted, prompt + config.rollout.max_new_tokens))
+            wanted = prefixes.row_width(max(wanted, prompt + config.rollout.max_new_tokens))
         remat = wanted * a.layers * layer > update
     per_token = 4 * a.layers * a.width + 3 * layer if remat else a.layers * layer
     fitting = max(1, min(update // per_token, most))
     if limit:  # the packer rounds a row up to its bucket
-        fitting = next((n for n in range(fitting, 0, -1) if trees.row_width(n) == n), fitting)
+        fitting = next((n for n in range(fitting, 0, -1) if prefixes.row_width(n) == n), fitting)
     return MemoryPlan(sampling, config.update.microbatch_tokens or fitting, remat)
 
 

@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from grpo_jax.models import sharding, weights
-from grpo_jax.rollout import decoding, trees
+from grpo_jax.engine import decoding
+from grpo_jax.models import prefixes, sharding, weights
+from grpo_jax.models.packing import Packed, Packer
+from grpo_jax.models.passes import slot_logp, slot_values
 from grpo_jax.rollout import sampler as sampling
-from grpo_jax.rollout.layout import Packed, Packer
 from grpo_jax.rollout.samples import NARROW_FROM
-from grpo_jax.rollout.scoring import slot_logp, slot_values
 from grpo_jax.training import critic, evaluation, gradient, optimizer, update
 from grpo_jax.training.config import RunConfig
 from grpo_jax.training.state import State
@@ -63,7 +63,7 @@ def largest_microbatch(config: RunConfig, learner: update.Learner) -> Packed:
         np.ones((1, span), bool),
     )
     row = dataclasses.replace(
-        micro.packed, depth=trees.depth_bound(longest, trees.row_width(width))
+        micro.packed, depth=prefixes.depth_bound(longest, prefixes.row_width(width))
     )
     return jax.tree.map(lambda x: _shape(packer.shards, *x.shape[1:], dtype=x.dtype), row)
 
@@ -84,7 +84,7 @@ def walk_sampling(config: RunConfig, sampler: sampling.Sampler, state: State, bu
         sharding.row_shards(mesh),
         longest_prompt(config, model.architecture.max_positions),
     )
-    width, padded = trees.row_width(blocks // shards * longest), sampling.prompt_width(longest)
+    width, padded = prefixes.row_width(blocks // shards * longest), sampling.prompt_width(longest)
     nodes, node_of = _shape(shards, 3, width), _shape(shards, blocks // shards, padded)
     arguments: tuple[Any, ...] = (
         model,
@@ -92,7 +92,7 @@ def walk_sampling(config: RunConfig, sampler: sampling.Sampler, state: State, bu
         policy,
         nodes,
         node_of,
-        trees.depth_bound(padded, width),
+        prefixes.depth_bound(padded, width),
     )
     cache, hidden = build(Program("prefill", decoding.prefill, arguments, policy))
 

@@ -10,13 +10,13 @@ from grpo_jax.errors import UsageError
 from grpo_jax.models import sharding, weights
 from grpo_jax.models.architecture import Architecture
 from grpo_jax.models.fused_attention import choose_kernel
+from grpo_jax.models.packing import Packer
 from grpo_jax.models.precision import resolve_dtype
 from grpo_jax.models.source import ModelSource, open_model
 from grpo_jax.models.tokenizer import Tokenizer
 from grpo_jax.models.transformer import Transformer, Weights
 from grpo_jax.records import dashboards
 from grpo_jax.rollout.collect import Collector
-from grpo_jax.rollout.layout import Packer
 from grpo_jax.rollout.prompts import Renderer
 from grpo_jax.rollout.reward_model import RewardModel
 from grpo_jax.rollout.sampler import Sampler

@@ -9,11 +9,11 @@ import numpy as np
 from jax.sharding import Mesh
 
 from grpo_jax import hosts, objective
+from grpo_jax.models.packing import Microbatch, Packer
+from grpo_jax.models.passes import batch_logp, slot_logp
+from grpo_jax.models.prefixes import power_of_two
 from grpo_jax.models.transformer import Transformer, Weights
 from grpo_jax.records.batch import Batch
-from grpo_jax.rollout.layout import Microbatch, Packer
-from grpo_jax.rollout.scoring import batch_logp, slot_logp
-from grpo_jax.rollout.trees import power_of_two
 from grpo_jax.training.gradient import (
     LossFunction,
     Targets,

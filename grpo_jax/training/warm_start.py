@@ -6,8 +6,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from grpo_jax.errors import UsageError
+from grpo_jax.models import prefixes
 from grpo_jax.objective import LossConfig
-from grpo_jax.rollout import trees
 from grpo_jax.rollout.collect import WARM_START, group_seeds
 from grpo_jax.training.optimizer import Optimizer, OptimizerConfig
 from grpo_jax.training.setup import Setup
@@ -47,8 +47,10 @@ def warm_start(setup: Setup, state: State) -> Iterator[int]:
             mask = (np.arange(tokens.shape[1]) < out.length[:, None]) & ~play.observed
         else:
             longest, span = max(map(len, targets)), rollout.max_new_tokens
-            tokens = trees.padded(targets, span if longest <= span else trees.power_of_two(longest))
-            mask = tokens != trees.ABSENT
+            tokens = prefixes.padded(
+                targets, span if longest <= span else prefixes.power_of_two(longest)
+            )
+            mask = tokens != prefixes.ABSENT
         mini = learner.lay_out(
             state,
             prompts,

@@ -13,14 +13,14 @@ import grpo_jax
 from grpo_jax import presets
 from grpo_jax.config import resolve
 from grpo_jax.models import weights
+from grpo_jax.models.packing import Packer
+from grpo_jax.models.passes import batch_logp
 from grpo_jax.models.source import ModelConfig, open_model
 from grpo_jax.models.transformer import Transformer
 from grpo_jax.rollout.curriculum import Curriculum
-from grpo_jax.rollout.layout import Packer
 from grpo_jax.rollout.reward_model import RewardModel
 from grpo_jax.rollout.sampler import Sampler
 from grpo_jax.rollout.samples import Sampling
-from grpo_jax.rollout.scoring import batch_logp
 from grpo_jax.tasks.example import Example
 from grpo_jax.tasks.scoring import Rollouts, TrainerState
 from grpo_jax.training.setup import prepare

@@ -5,9 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from grpo_jax.models import attention
+from grpo_jax.models import attention, prefixes
 from grpo_jax.models.precision import few_mixes, few_scores, stored
-from grpo_jax.rollout import trees
 from tests.support import assert_trees_close
 
 
@@ -18,7 +17,9 @@ def forest(depth):
         sequences = np.where(
             np.arange(depth) < rng.integers(depth, size=(3, 1)), 0, [[1], [2], [3]]
         )
-        rows.append(trees.sort(sequences.astype(np.int32)).flatten(trees.row_width(3 * depth))[0])
+        rows.append(
+            prefixes.sort(sequences.astype(np.int32)).flatten(prefixes.row_width(3 * depth))[0]
+        )
     return jnp.asarray(np.stack(rows))
 
 
@@ -34,7 +35,7 @@ def masked_softmax(q, k, v, end):
 def test_values_and_gradients_equal_a_masked_softmax(depth, lanes):
     nodes, rng = forest(depth), np.random.default_rng(0)
     width = nodes.shape[2]
-    where = attention.plan(nodes[:, 1], nodes[:, 2], trees.depth_bound(depth, width))
+    where = attention.plan(nodes[:, 1], nodes[:, 2], prefixes.depth_bound(depth, width))
     assert where.used == (1 if depth == 20 else 2)
     *qkv, d_out = (rng.standard_normal((2, width, n, 8), "f") for n in (10, 5, 5, 10))
 

@@ -10,9 +10,9 @@ from jax.experimental import pallas as pl
 
 from grpo_jax.models import attention, fused_attention, sharding, tpu_attention
 from grpo_jax.models.architecture import Architecture
+from grpo_jax.models.packing import Packer
+from grpo_jax.models.passes import completion_logp
 from grpo_jax.models.transformer import Transformer
-from grpo_jax.rollout.layout import Packer
-from grpo_jax.rollout.scoring import completion_logp
 from tests import support
 
 ROUNDING = 0.02  # of bfloat16 operands; the reference multiplies in float32 on a CPU

@@ -5,10 +5,10 @@ import jax
 import numpy as np
 import pytest
 
+from grpo_jax.engine import decoding
 from grpo_jax.models import sharding, weights
 from grpo_jax.models.tokenizer import WordTokenizer
 from grpo_jax.models.transformer import Transformer
-from grpo_jax.rollout import decoding
 from grpo_jax.rollout.sampler import Sampler
 from grpo_jax.rollout.samples import FINISHES, Sampling
 from tests.support import ARCHITECTURE, mesh_of, naive_logp, random_weights

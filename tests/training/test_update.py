@@ -10,8 +10,8 @@ import pytest
 
 from grpo_jax import LossConfig, policy_loss
 from grpo_jax.models import sharding, weights
+from grpo_jax.models.packing import Packer
 from grpo_jax.models.transformer import Transformer
-from grpo_jax.rollout.layout import Packer
 from grpo_jax.training import update
 from grpo_jax.training.optimizer import Optimizer, OptimizerConfig
 from grpo_jax.training.state import State

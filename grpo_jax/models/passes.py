@@ -11,8 +11,8 @@ from grpo_jax import hosts
 from grpo_jax.models import attention, fused_attention, sharding
 from grpo_jax.models.attention import take_rows
 from grpo_jax.models.logits import token_logp
+from grpo_jax.models.packing import Microbatch, Packed
 from grpo_jax.models.transformer import KeysValues, Transformer, Weights, forward, output_matrix
-from grpo_jax.rollout.layout import Microbatch, Packed
 
 
 def run_trees(

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from grpo_jax.rollout.choice import choose, nucleus
+from grpo_jax.engine.choice import choose, nucleus
 
 
 @pytest.mark.parametrize("size", [5, 300])

@@ -13,8 +13,10 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from grpo_jax.models import sharding
+from grpo_jax.engine.choice import choose
+from grpo_jax.models import prefixes, sharding
 from grpo_jax.models.attention import HIDDEN, Softmax, take_rows
+from grpo_jax.models.passes import run_trees
 from grpo_jax.models.precision import (
     FUSED_SUMS,
     batched_product,
@@ -32,9 +34,6 @@ from grpo_jax.models.transformer import (
     forward,
     output_matrix,
 )
-from grpo_jax.rollout import trees
-from grpo_jax.rollout.choice import choose
-from grpo_jax.rollout.scoring import run_trees
 
 
 class Rows(NamedTuple):
@@ -77,7 +76,7 @@ def _chunk(span: int, mesh: Mesh) -> int:
     """How many cached positions are read at once. Chunks not yet written are skipped."""
     # A CPU pays for every position of a chunk, written or not, and gains nothing from longer ones.
     most = 32 if mesh.devices.flat[0].platform == "cpu" else 512
-    return span if span <= 32 else min(max(32, trees.power_of_two(span) // 8), most)
+    return span if span <= 32 else min(max(32, prefixes.power_of_two(span) // 8), most)
 
 
 def _placed(wave: Wave, mesh: Mesh) -> Wave:

@@ -3,9 +3,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from grpo_jax.models.packing import Packer
+from grpo_jax.models.passes import batch_logp
 from grpo_jax.models.transformer import Transformer
-from grpo_jax.rollout.layout import Packer
-from grpo_jax.rollout.scoring import batch_logp
 from tests.support import ARCHITECTURE, naive_logp, random_weights
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
-from grpo_jax.rollout import trees
+from grpo_jax.models import prefixes
 
 
 @jax.tree_util.register_dataclass
@@ -79,9 +79,9 @@ class Packer:
         longest = int(lengths.max()) + span
         needed = np.logical_or.accumulate(mask[chosen, ::-1], axis=1)[:, ::-1]
         columns = lengths[group[chosen], None] + np.arange(span)
-        sequences = trees.padded(prompts, longest)[group[chosen]]
-        np.put_along_axis(sequences, columns, np.where(needed, tokens[chosen], trees.ABSENT), 1)
-        everything = trees.sort(sequences)
+        sequences = prefixes.padded(prompts, longest)[group[chosen]]
+        np.put_along_axis(sequences, columns, np.where(needed, tokens[chosen], prefixes.ABSENT), 1)
+        everything = prefixes.sort(sequences)
         width, slots, cuts = self._split(everything.without_last(), span)
         cuts += cuts[-1:] * (-(len(cuts) - 1) % self.shards)
 
@@ -96,30 +96,32 @@ class Packer:
         for first in range(0, len(rows), self.shards):
             fields = zip(*rows[first : first + self.shards], strict=True)
             nodes, edges, counts, edge_of, rollouts = map(np.stack, fields)
-            packed = Packed(nodes, edges, counts, edge_of, trees.depth_bound(longest - 1, width))
+            packed = Packed(nodes, edges, counts, edge_of, prefixes.depth_bound(longest - 1, width))
             microbatches.append(Microbatch(packed, rollouts))
         return microbatches
 
-    def _split(self, inputs: trees.Sorted, span: int) -> tuple[int, int, list[int]]:
+    def _split(self, inputs: prefixes.Sorted, span: int) -> tuple[int, int, list[int]]:
         """Returns the narrowest rows that need no further microbatch, and where to cut."""
         total = np.cumsum(inputs.length - inputs.shared)
         rows = self.shards * -(-int(total[-1]) // (self.shards * self.capacity))
-        width = trees.row_width(max(-(-int(total[-1]) // rows), int(inputs.length.max())))
+        width = prefixes.row_width(max(-(-int(total[-1]) // rows), int(inputs.length.max())))
         while True:
             # Slots are dense over the completion's span, so keep them in proportion to the row.
-            slots = min(trees.power_of_two(self.rollouts), trees.power_of_two(64 * width // span))
+            slots = min(
+                prefixes.power_of_two(self.rollouts), prefixes.power_of_two(64 * width // span)
+            )
             cuts = [0]
             while (start := cuts[-1]) < len(total):
                 room = total[start] - inputs.length[start] + width
                 cuts.append(min(int(np.searchsorted(total, room, side="right")), start + slots))
-            wider = trees.row_width(width + 1)
+            wider = prefixes.row_width(width + 1)
             if len(cuts) - 1 <= max(rows, -(-len(total) // slots)) or wider > self.capacity:
                 return width, slots, cuts
             width = wider
 
 
 def _row(
-    part: trees.Sorted, columns: np.ndarray, mask: np.ndarray, width: int, slots: int
+    part: prefixes.Sorted, columns: np.ndarray, mask: np.ndarray, width: int, slots: int
 ) -> tuple[np.ndarray, ...]:
     """One row's fields of `Packed`. `columns` are the completions' places in their sequences."""
     nodes, node_of = part.without_last().flatten(width)

@@ -1,0 +1,1 @@
+"""Turns requests into tokens. Knows nothing of groups, rewards or training."""
