@@ -1,25 +1,53 @@
-"""ConfigDicts, dotted overrides and config files, and their resolution into checked settings."""
+"""ConfigDicts, recipes and dotted overrides, and their resolution into checked settings."""
 
-import ast
 import dataclasses
 import difflib
 import functools
-import numbers
-import os
-import types
-import typing
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from ml_collections import ConfigDict
 
-from grpo_jax import terminal
+from grpo_jax import functions, recipes, terminal, user_code
 from grpo_jax.errors import UsageError
-from grpo_jax.recipes import RECIPES
-from grpo_jax.settings import flatten
+from grpo_jax.records.files import FORMAT_VERSION
+from grpo_jax.settings import flatten, parsed
 from grpo_jax.training.config import RunConfig
 
-_WORDS = {"true": True, "false": False, "1": True, "0": False}
+_OPTIONS = ".options"
+
+
+class _Section(ConfigDict):
+    """Remembers which keys were set, and lets a setting that names a function hold the object."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        vars(self)["_written"] = set()
+        super().__init__(*args, **kwargs)
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        if key in self and key in _code_names() and not isinstance(self[key], ConfigDict):
+            self._fields[key] = value
+        elif key == "options":
+            self._fields[key] = _Options(value)
+        else:
+            super().__setitem__(key, value)
+        self._written.add(key)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        vars(self)["_written"] = set(state["_written"])
+
+    def copy_and_resolve_references(self, visit_map: Any = None) -> Any:
+        copy = super().copy_and_resolve_references(visit_map)
+        vars(copy)["_written"] = set(self._written)
+        return copy
+
+
+class _Options(ConfigDict):
+    """Takes new keys inside a locked config, since only the function knows which there are."""
+
+    def lock(self) -> ConfigDict:
+        return self
 
 
 class _UpdateSection:
@@ -41,54 +69,118 @@ class _UpdateSection:
         return repr(self._config["update"])
 
 
-class _Config(ConfigDict):
+class _Config(_Section):
     update: Any = property(_UpdateSection)
+
+
+@functools.cache
+def sections() -> dict[str, Any]:
+    return {f.name: f.type for f in dataclasses.fields(RunConfig) if not f.metadata}
 
 
 @functools.cache
 def fields() -> dict[str, dataclasses.Field[Any]]:
     """Every setting, by dotted key."""
-    found: dict[str, dataclasses.Field[Any]] = {}
-    for field in dataclasses.fields(RunConfig):
-        if dataclasses.is_dataclass(field.type):
-            found |= {f"{field.name}.{f.name}": f for f in dataclasses.fields(field.type)}
-        else:
-            found[field.name] = field
+    found = {field.name: field for field in dataclasses.fields(RunConfig) if field.metadata}
+    for name, section in sections().items():
+        found |= {f"{name}.{field.name}": field for field in dataclasses.fields(section)}
     return found
+
+
+def defaults() -> dict[str, Any]:
+    return flatten({key: field.metadata["default"] for key, field in fields().items()})
 
 
 def make_config(values: Mapping[str, Any]) -> ConfigDict:
     """The defaults with some values changed, locked against misspelt keys."""
-    flat = {key: field.default for key, field in fields().items()} | typed(values)
-    return _Config(_nest(flat)).lock()
+    config = _Config()
+    for name, value in _nest(defaults() | typed(values)).items():
+        config[name] = _Section() if name in sections() else value
+        if name in sections():
+            ConfigDict.update(config[name], value)
+            config[name]._written.clear()
+    config._written.clear()
+    return config.lock()
 
 
-def resolve(config: ConfigDict, overrides: Mapping[str, Any] | None = None) -> RunConfig:
-    """Applies the recipe and then the overrides, and checks the result."""
-    given = typed(flatten(config.to_dict()))
-    overrides = typed(overrides or {})
-    name = overrides.get("recipe", given.get("recipe"))
-    recipe = RECIPES[name].settings if name in RECIPES else {}
-    for key, value in recipe.items():
-        if key not in overrides and given.get(key, value) not in (value, fields()[key].default):
-            _say_once(f"recipe={name} replaces the config's {key}={given[key]!r} with {value!r}")
-    return from_flat(given | typed(recipe) | overrides)
+def resolve(
+    config: ConfigDict,
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    format_version: int = FORMAT_VERSION,
+    spare_options: bool = False,
+) -> RunConfig:
+    """Applies the preset, the recipe, what the user set on the config, then the overrides.
+
+    It loads every function that they name, and records its options' defaults.
+
+    Args:
+      config: A preset, changed as needed.
+      overrides: Values by dotted key.
+      format_version: Resolve as the release of this format did, for a run that it began.
+      spare_options: Drop options that no function has, in place of refusing them.
+    """
+    given, overrides = typed(_values(config)), typed(overrides or {})
+    name = overrides.get("recipe", given.get("recipe", ""))
+    recipe = typed(recipes.settings(name, format_version))
+    own = {key: given[key] for key in written(config) if format_version > 1} | overrides
+    for key in recipe.keys() - overrides.keys():
+        if key in own and own[key] != recipe[key]:
+            _say_once(f"the config's {key}={own[key]!r} replaces recipe={name}'s {recipe[key]!r}")
+    run = from_flat(given | recipe | own)
+    completed = {}
+    for section in (section for section in sections() if section + _OPTIONS in fields()):
+        part = getattr(run, section)
+        known = {option for function in part.functions for option in function.options}
+        asked = known & part.options.keys() if spare_options else part.options
+        options = functions.all_options(section, part.functions, asked)
+        completed[section] = dataclasses.replace(part, options=options)
+    run = dataclasses.replace(run, **completed)
+    run.check_functions()
+    return run
+
+
+def written(config: ConfigDict) -> list[str]:
+    """The keys that the user set, even to the value that they already had."""
+    # A plain ConfigDict with every section is a preset's copy, where only changed values count.
+    copied, usual = sections().keys() <= set(config), defaults()
+
+    def is_written(key: str, value: Any) -> bool:
+        section, _, name = key.partition(".")
+        owner = config[section] if name else config
+        if isinstance(owner, _Section) and isinstance(config, _Config):
+            return (name or key) in owner._written or key not in usual
+        return not (copied and key in usual and typed({key: value})[key] == usual[key])
+
+    return [key for key, value in _values(config).items() if is_written(key, value)]
+
+
+def idle(runs: Sequence[RunConfig], keys: Iterable[str]) -> dict[str, str]:
+    """Of these settings, those that change nothing in any of the runs, each with the reason."""
+    reasons = {key: [run.why_idle(key) for run in runs] for key in keys if key in fields()}
+    return {key: str(found[0]) for key, found in reasons.items() if all(found)}
+
+
+def changed(config: ConfigDict, overrides: Mapping[str, Any] | None) -> list[str]:
+    """The keys that the user set to something other than the default."""
+    given = typed(_values(config))
+    own, usual = {key: given[key] for key in written(config)} | typed(overrides or {}), defaults()
+    return [key for key, value in own.items() if value != usual.get(key)]
 
 
 def from_dict(nested: Mapping[str, Any]) -> RunConfig:
-    """Builds settings that are already resolved, such as those of a `config.json`."""
+    """Builds settings that are already resolved, such as a `config.json`'s. It loads no code."""
     return from_flat(flatten(nested))
 
 
 def from_flat(flat: Mapping[str, Any]) -> RunConfig:
     values = _nest(typed(flat))
-    for field in dataclasses.fields(RunConfig):
-        if isinstance(section := field.type, type) and dataclasses.is_dataclass(section):
-            try:
-                values[field.name] = section(**values.get(field.name, {}))
-            except ValueError as error:  # its message starts with the field's name
-                prefix = "" if str(error).startswith(f"{field.name}.") else f"{field.name}."
-                raise UsageError(f"{prefix}{error}") from None
+    for name, section in sections().items():
+        try:
+            values[name] = section(**values.get(name, {}))
+        except ValueError as error:  # its message starts with the field's name
+            prefix = "" if str(error).startswith(f"{name}.") else f"{name}."
+            raise UsageError(f"{prefix}{error}") from None
     return RunConfig(**values)
 
 
@@ -97,8 +189,18 @@ def to_dict(config: RunConfig) -> dict[str, Any]:
 
 
 def typed(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Checks keys and types. Text, as flags give it, is parsed as the setting's type."""
-    return {key: _convert(key, value) for key, value in values.items()}
+    """Checks the keys, parses text as each setting's type, and gives Python objects their names."""
+    result = {}
+    for key, value in values.items():
+        if key.endswith(_OPTIONS) and key in fields() and hasattr(value, "items"):
+            result |= {f"{key}.{name}": item for name, item in value.items()}
+        elif key in fields():
+            result[key] = _setting(fields()[key], value)
+        elif key.rpartition(".")[0].endswith(_OPTIONS) and key.rpartition(".")[0] in fields():
+            result[key] = value  # the function's default gives its type
+        else:
+            raise UsageError(f"{key} is not a setting{_hint(key)}")
+    return result
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
@@ -108,63 +210,55 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     return f"; did you mean {close[0]}?" if close else ""
 
 
+def _hint(key: str) -> str:
+    section, _, name = key.partition(".")
+    own = f" A function's own option is {section}.options.{name}" * (section + _OPTIONS in fields())
+    return (suggestion(key, fields()) or ".") + own
+
+
+def _setting(field: dataclasses.Field[Any], value: Any) -> Any:
+    if field.metadata["code"]:
+        if isinstance(value, list | tuple):
+            return ",".join(str(_setting(field, item)) for item in value)
+        if callable(value) or hasattr(value, "items"):
+            return user_code.name_of(value if callable(value) else flatten(dict(value.items())))
+    value = parsed(field, value)
+    if field is fields()["task.mix"] and isinstance(value, list | tuple):
+        return tuple(map(_mix_entry, value))
+    return tuple(value) if isinstance(value, list) else value
+
+
+def _mix_entry(entry: Any) -> Any:
+    if not hasattr(entry, "items"):
+        return entry
+    code = {
+        f.name: f for key, f in fields().items() if key.startswith("task.") and f.metadata["code"]
+    }
+    plain = entry.to_dict() if isinstance(entry, ConfigDict) else entry
+    return {k: _setting(code[k], v) if k in code else v for k, v in plain.items()}
+
+
+@functools.cache
+def _code_names() -> set[str]:
+    return {field.name for field in fields().values() if field.metadata["code"]}
+
+
 @functools.cache
 def _say_once(message: str) -> None:
     terminal.say(message)
 
 
+def _values(config: ConfigDict) -> dict[str, Any]:
+    nested = config.to_dict()
+    recipe = {"recipe": nested.pop("recipe")} if "recipe" in nested else {}  # it may be a dict
+    return flatten(nested) | recipe
+
+
 def _nest(flat: Mapping[str, Any]) -> dict[str, Any]:
-    nested: dict[str, Any] = {}
+    nested: dict[str, Any] = {
+        name: {"options": {}} for name in sections() if name + _OPTIONS in fields()
+    }
     for key, value in flat.items():
-        section, _, name = key.rpartition(".")
-        (nested.setdefault(section, {}) if section else nested)[name] = value
+        *path, name = key.split(".")
+        functools.reduce(lambda inner, part: inner.setdefault(part, {}), path, nested)[name] = value
     return nested
-
-
-def _convert(key: str, value: Any) -> Any:
-    if key not in fields():
-        raise UsageError(f"{key} is not a setting{suggestion(key, fields())}")
-    kind: Any = fields()[key].type
-    optional = isinstance(kind, types.UnionType)
-    if optional:
-        kind = typing.get_args(kind)[0]
-        if value is None or (isinstance(value, str) and value.lower() in ("none", "null")):
-            return None
-    try:
-        if typing.get_origin(kind) is tuple:
-            return _sequence(value, typing.get_args(kind)[0])
-        return _scalar(value, kind)
-    except (ValueError, KeyError, OverflowError, SyntaxError):
-        words = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
-        expected = words.get(kind, "a list") + (" or none" if optional else "")
-        raise UsageError(f"{key} takes {expected}, got {value!r}") from None
-
-
-def _scalar(value: Any, kind: type) -> Any:
-    if kind is str and isinstance(value, str | os.PathLike):
-        return os.fspath(value)
-    if kind is bool:
-        return _WORDS[str(value).lower()]
-    if kind is str or isinstance(value, bool) or not isinstance(value, str | numbers.Real):
-        raise ValueError
-    if kind is float:
-        return float(value)
-    if not float(value).is_integer():
-        raise ValueError
-    exact = isinstance(value, numbers.Integral) or str(value).isdecimal()
-    return int(str(value)) if exact else int(float(value))
-
-
-def _sequence(value: Any, item: Any) -> tuple[Any, ...]:
-    """A list, or text that holds one in Python's or JSON's syntax. Other text is a single item."""
-    if isinstance(value, str):
-        if value.startswith(("['", '["', "('", '("', "[{", "({")) or value in ("[]", "()"):
-            value = ast.literal_eval(value)
-        if isinstance(value, str):
-            value = [value] if value else []
-    if not isinstance(value, list | tuple):
-        raise ValueError
-    items = tuple(v.to_dict() if isinstance(v, ConfigDict) else v for v in value)
-    if not all(isinstance(v, typing.get_origin(item) or item) for v in items):
-        raise ValueError
-    return items

@@ -5,6 +5,12 @@ weight, and beyond those only what differs from the defaults. This is plain data
 """
 
 import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from grpo_jax import functions
+from grpo_jax.errors import UsageError
+from grpo_jax.settings import flatten
 
 __all__ = ["RECIPES"]
 
@@ -40,9 +46,11 @@ RECIPES: dict[str, Recipe] = {
             "loss.kl_coef": 0.0,
             "loss.clip_high": 0.28,
             "loss.dual_clip": 10.0,
-            "shaping.overlong_factor": 1.0,
+            "shaping.overlong_factor": 0.5,  # half the gap between right and wrong, as 1 is of ±1
+            "shaping.overlong_relative": True,
             "shaping.overlong_buffer": 0.2,  # 4,096 of 20,480 tokens
             "rollout.flat_groups": "resample",
+            "rollout.flat_on": "correctness",
         },
     ),
     "gspo": Recipe(
@@ -81,9 +89,9 @@ RECIPES: dict[str, Recipe] = {
         },
     ),
     "cispo": Recipe(
-        "MiniMax-M1, arXiv:2506.13585, as set in ScaleRL, arXiv:2510.13786",
+        "MiniMax-M1, arXiv:2506.13585",
         {
-            "advantage.normalization": "batch_std",
+            "advantage.normalization": "std",
             "loss.aggregation": "token_mean",
             "loss.kl_coef": 0.0,
             "loss.surrogate": "cispo",
@@ -144,4 +152,38 @@ RECIPES: dict[str, Recipe] = {
             "shaping.reward_min": 0.0,  # a failure is left out, never pushed down
         },
     ),
+    "scalerl": Recipe(
+        "ScaleRL, arXiv:2510.13786, without its forced end of thinking",
+        {
+            "advantage.normalization": "batch_centered_std",
+            "loss.aggregation": "prompt_mean",
+            "loss.kl_coef": 0.0,
+            "loss.surrogate": "cispo",
+            "loss.weight_max": 5.0,
+            "update.old_policy": "recorded",
+            "rollout.flat_groups": "skip",
+            "curriculum.retire_above": 0.9,
+        },
+    ),
 }
+
+# How the recipes of format 1 differed, for the runs that it began. None is a key they did not set.
+_FORMAT_1: dict[str, dict[str, Value | None]] = {
+    "dapo": {
+        "shaping.overlong_factor": 1.0,
+        "shaping.overlong_relative": None,
+        "rollout.flat_on": None,
+    },
+    "cispo": {"advantage.normalization": "batch_std"},
+}
+
+
+def settings(name: str, format_version: int) -> dict[str, Any]:
+    """The settings of a built-in recipe, or of a user's dictionary, by dotted key."""
+    recipe = functions.find("recipe", name, {"": {}, **RECIPES})
+    values = recipe.settings if isinstance(recipe, Recipe) else recipe
+    if not isinstance(values, Mapping) or "recipe" in values:
+        raise UsageError(f"recipe={name} must be a dictionary of other settings, by dotted key")
+    earlier = _FORMAT_1.get(name, {}) if format_version == 1 else {}
+    unset = {key for key, value in earlier.items() if value is None}
+    return {key: value for key, value in (flatten(values) | earlier).items() if key not in unset}

@@ -1,44 +1,202 @@
-"""Loads, calls and fingerprints the functions that a user names as `file.py:function`."""
+"""Finds users' code by name, names it, and fingerprints it.
 
-import asyncio
+A name is `file.py:name` or `package.module:name`. An object that cannot be imported, such as a
+notebook's function, gets the name `python:NAME-HASH`, which holds only in this process.
+"""
+
 import contextlib
 import functools
 import hashlib
+import importlib
 import inspect
+import os
+import re
 import sys
-import threading
 import traceback
 import types
-from collections.abc import Awaitable, Callable, Container, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from grpo_jax.errors import UsageError
+from grpo_jax.settings import is_plain
 
 _MODULE_PREFIX = "grpo_jax_user_"
-_LOOP_LOCK = threading.Lock()
+_OBJECTS: dict[str, Any] = {}
 
 
-def load_function(spec: str) -> Callable[..., Any]:
-    """Returns the callable that `file.py:name` names.
-
-    The file runs once per version of its text, and can import the modules beside it.
-    """
-    file, _, name = (part.strip() for part in spec.rpartition(":"))
-    if not file.endswith(".py") or not name.isidentifier():
-        raise UsageError(f"{spec!r} does not name a function: write it as file.py:function.")
-    module = load_module(file)
-    if not hasattr(module, name):
+def find(name: str) -> Any:
+    """Returns what a name stands for, importing its file or module."""
+    if name.startswith("python:"):
+        if name not in _OBJECTS:
+            raise UsageError(f"{name} was a Python object of another process, and is not here.")
+        return _OBJECTS[name]
+    place, _, attribute = (part.strip() for part in name.rpartition(":"))
+    is_module = all(part.isidentifier() for part in place.split("."))
+    if not (place.endswith(".py") or is_module) or not attribute.isidentifier():
+        raise UsageError(f"write {name!r} as file.py:name or package.module:name.")
+    module = load_module(place) if place.endswith(".py") else _import(place)
+    if not hasattr(module, attribute):
         defined = [
             key
             for key, value in vars(module).items()
-            if callable(value) and getattr(value, "__module__", None) == module.__name__
+            if not key.startswith("_")
+            and (isinstance(value, dict) or getattr(value, "__module__", None) == module.__name__)
         ]
-        raise UsageError(f"{file} has no {name!r}. It defines: {', '.join(defined) or 'nothing'}.")
-    function = getattr(module, name)
-    if not callable(function):
-        raise UsageError(f"{spec} is a {type(function).__name__}, not a function.")
-    return function
+        listed = ", ".join(defined) or "nothing"
+        raise UsageError(f"{place} has no {attribute!r}. It defines: {listed}.")
+    return getattr(module, attribute)
+
+
+def name_of(value: Any) -> str:
+    """Returns a name that `find` turns back into this function or dictionary."""
+    module = sys.modules.get(getattr(value, "__module__", None) or "__main__")
+    attribute = getattr(value, "__name__", "")
+    if module and module.__name__ != "__main__" and getattr(module, attribute, None) is value:
+        place = module.__name__
+        if place.startswith(_MODULE_PREFIX) and hasattr(module, "__source__"):
+            file = Path(str(module.__file__))
+            place = str(file.relative_to(Path.cwd()) if file.is_relative_to(Path.cwd()) else file)
+        if not place.startswith(_MODULE_PREFIX) and "," not in place:
+            return f"{place}:{attribute}"
+    if isinstance(value, Mapping):
+        label, content, bound = "recipe", repr(sorted(value.items())), []
+    else:
+        label, content, bound = function_name(value), source_fingerprint(value), _parts(value)[1]
+    while True:
+        content = _digest(content)
+        name = f"python:{label}-{content[:6]}"
+        # Two closures over arrays have one fingerprint, and must not get one name.
+        if _OBJECTS.get(name, value) is value or all(map(is_plain, bound)):
+            _OBJECTS[name] = value
+            return name
+
+
+def without_hashes(value: Any) -> Any:
+    """A setting's value with Python objects named by their names alone, however they were edited."""
+    return (
+        re.sub(r"\b(python:\w+)-[0-9a-f]{6}\b", r"\1", value) if isinstance(value, str) else value
+    )
+
+
+def load_module(file: str) -> types.ModuleType:
+    """Runs a file, once for each version of its text. It can import the modules beside it."""
+    path = Path(file).expanduser().resolve()
+    try:
+        source = path.read_bytes()
+    except OSError as error:
+        raise UsageError(f"Cannot read {file}: {error.strerror}.") from error
+    name = _MODULE_PREFIX + hashlib.blake2b(bytes(path) + source, digest_size=8).hexdigest()
+    if name in sys.modules:
+        return sys.modules[name]
+    # Compiled here, because cached bytecode misses an edit made within a second of the last run.
+    module = sys.modules[name] = types.ModuleType(name)
+    vars(module).update(__file__=str(path), __source__=source.replace(b"\r\n", b"\n"))
+    module.__package__ = _package(path.parent)
+    try:
+        exec(compile(source, str(path), "exec"), vars(module))
+    except (Exception, SystemExit) as error:
+        del sys.modules[name]
+        raise UsageError(f"Loading {file} failed with {describe_error(error)}") from error
+    return module
+
+
+def _package(folder: Path) -> str:
+    """Makes a folder's modules importable, and returns the package that relative imports start in."""
+    root = folder
+    while (root / "__init__.py").is_file() and root.name.isidentifier():
+        root = root.parent
+    sys.path += [
+        place for place in dict.fromkeys(map(str, (folder, root))) if place not in sys.path
+    ]
+    if root != folder:
+        return ".".join(folder.relative_to(root).parts)
+    package = types.ModuleType(_MODULE_PREFIX + _digest(str(folder)))
+    package.__path__ = [str(folder)]
+    return sys.modules.setdefault(package.__name__, package).__name__
+
+
+def _import(name: str) -> types.ModuleType:
+    if os.getcwd() not in sys.path:  # as `python -m` has it
+        sys.path.append(os.getcwd())
+    try:
+        return importlib.import_module(name)
+    except (Exception, SystemExit) as error:
+        raise UsageError(f"Importing {name} failed with {describe_error(error)}") from error
+
+
+def function_name(function: Callable[..., Any]) -> str:
+    """Returns the name of a function, of the function in a partial, or of an object's class."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    return getattr(function, "__name__", type(function).__name__).strip("<>")
+
+
+def location(function: Callable[..., Any]) -> str:
+    """Returns where a callable is defined, such as `my.py, line 3`."""
+    target = _parts(function)[0]
+    with contextlib.suppress(OSError, TypeError):  # compiled code has no source
+        code = getattr(target, "__code__", None)
+        line = code.co_firstlineno if code else inspect.getsourcelines(target)[1]
+        return f"{Path(inspect.getfile(target)).name}, line {line}"
+    return "no source"
+
+
+def source_fingerprint(function: Callable[..., Any]) -> str:
+    """Returns 16 hex digits that change with a callable's code, and not with its location.
+
+    For a function from `load_module` they cover its whole file, helpers included. Otherwise they
+    cover its own source. Plain values bound by a partial, a closure or an object count too.
+    """
+    target, bound = _parts(function)
+    plain = map(repr, filter(is_plain, bound))
+    return _digest("\0".join([function_name(function), _source(target), *plain]))
+
+
+def describe_error(error: BaseException) -> str:
+    """Returns one line with an exception's type, its text and where in user code it arose."""
+    text = f"{type(error).__name__}: {error}"
+    ours = str(Path(__file__).parent)
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        if not frame.filename.startswith((ours, sys.prefix, sys.base_prefix, "<frozen")):
+            return f"{text} ({Path(frame.filename).name}, line {frame.lineno})"
+    return text
+
+
+def _parts(function: Callable[..., Any]) -> tuple[Any, list[object]]:
+    """The function or class that holds a callable's code, and the values bound to it."""
+    bound: list[object] = []
+    while isinstance(function, functools.partial):
+        bound += [*function.args, *sorted(function.keywords.items())]
+        function = function.func
+    target: Any = inspect.unwrap(function)
+    if inspect.isfunction(target):
+        with contextlib.suppress(ValueError):  # a variable that is not assigned yet
+            bound += [cell.cell_contents for cell in target.__closure__ or ()]
+        if target.__qualname__.count("<"):  # made anew, perhaps with other defaults, by each call
+            bound += [*(target.__defaults__ or ()), *(target.__kwdefaults__ or {}).values()]
+    elif inspect.ismethod(target):
+        bound.append(target.__self__)
+    elif not inspect.isroutine(target) and not inspect.isclass(target):
+        bound += getattr(target, "__dict__", {}).items()
+        target = type(target)
+    return target, bound
+
+
+def _source(target: Any) -> str:
+    module, code = getattr(target, "__module__", None) or "", getattr(target, "__code__", None)
+    compiled = code and repr((code.co_code, code.co_names, list(filter(is_plain, code.co_consts))))
+    apart = compiled if code and code.co_name == "<lambda>" else ""  # a line may hold several
+    if hasattr(sys.modules.get(module), "__source__"):
+        return f"{sys.modules[module].__source__!r}{apart}"
+    try:
+        return f"{inspect.getsource(target)}{apart}"
+    except (OSError, TypeError):  # typed at a prompt, or built in
+        return compiled or module
+
+
+def _digest(text: str) -> str:
+    return hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
 
 
 class Keywords:
@@ -52,7 +210,7 @@ class Keywords:
         self._named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
         self._takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
 
-    def missing(self, available: Container[str]) -> str | None:
+    def missing(self, available: Any) -> str | None:
         """The first required argument that is not available."""
         required = (p.name for p in self._named if p.default is p.empty)
         return next((name for name in required if name not in available), None)
@@ -61,118 +219,3 @@ class Keywords:
         if self._takes_all:
             return arguments
         return {p.name: arguments[p.name] for p in self._named if p.name in arguments}
-
-
-def settle(pending: Awaitable[Any]) -> Callable[[], tuple[Any, BaseException | None]]:
-    """Starts awaiting. The result waits for what was returned or raised."""
-
-    async def outcome() -> tuple[Any, BaseException | None]:
-        try:
-            return await pending, None
-        except (Exception, SystemExit, asyncio.CancelledError) as error:  # the loop outlives them
-            return None, error
-
-    with _LOOP_LOCK:
-        return asyncio.run_coroutine_threadsafe(outcome(), _event_loop()).result
-
-
-def awaited(returned: Any) -> Any:
-    """The result of a function that may be `async`."""
-    if not inspect.isawaitable(returned):
-        return returned
-    result, error = settle(returned)()
-    if error is not None:
-        raise RuntimeError("cancelled") if isinstance(error, asyncio.CancelledError) else error
-    return result
-
-
-@functools.cache
-def _event_loop() -> asyncio.AbstractEventLoop:
-    """Returns the loop of all async functions.
-
-    It has its own thread, since a notebook's is already running one, and it is never closed, since
-    a function may keep a client that is bound to it.
-    """
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="async user code", daemon=True).start()
-    return loop
-
-
-def function_name(function: Callable[..., Any]) -> str:
-    """Returns the name of a function, of the function in a partial, or of an object's class."""
-    while isinstance(function, functools.partial):
-        function = function.func
-    return getattr(function, "__name__", type(function).__name__).strip("<>")
-
-
-def source_fingerprint(function: Callable[..., Any]) -> str:
-    """Returns 16 hex digits that change with a callable's code, and not with its location.
-
-    For a function from `load_function` they cover its whole file, helpers included. Otherwise they
-    cover its own source. Plain values bound by a partial, a closure or an object count too.
-    """
-    bound: list[object] = []
-    while isinstance(function, functools.partial):
-        bound += [*function.args, *sorted(function.keywords.items())]
-        function = function.func
-    target: Any = inspect.unwrap(function)
-    if inspect.isfunction(target):
-        with contextlib.suppress(ValueError):  # a variable that is not assigned yet
-            bound += [cell.cell_contents for cell in target.__closure__ or ()]
-    elif not inspect.isroutine(target) and not inspect.isclass(target):
-        bound += getattr(target, "__dict__", {}).items()
-        target = type(target)
-    parts = [function_name(function), _source(target), *map(repr, filter(_is_plain, bound))]
-    return hashlib.blake2b("\0".join(parts).encode(), digest_size=8).hexdigest()
-
-
-def describe_error(error: BaseException) -> str:
-    """Returns one line with an exception's type, its text and where in user code it arose."""
-    text = f"{type(error).__name__}: {error}"
-    ours = str(Path(__file__).parent)
-    for frame in reversed(traceback.extract_tb(error.__traceback__)):
-        if not frame.filename.startswith((ours, sys.prefix, sys.base_prefix, "<frozen")):
-            return f"{text} ({Path(frame.filename).name}, line {frame.lineno})"
-    return text
-
-
-def load_module(file: str) -> types.ModuleType:
-    path = Path(file).expanduser().resolve()
-    try:
-        source = path.read_bytes()
-    except OSError as error:
-        raise UsageError(f"Cannot read {file}: {error.strerror}.") from error
-    name = _MODULE_PREFIX + hashlib.blake2b(bytes(path) + source, digest_size=8).hexdigest()
-    if name in sys.modules:
-        return sys.modules[name]
-    # Compiled here, because cached bytecode misses an edit made within a second of the last run.
-    module = sys.modules[name] = types.ModuleType(name)
-    vars(module).update(__file__=str(path), __source__=source.replace(b"\r\n", b"\n"))
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))
-    try:
-        exec(compile(source, str(path), "exec"), vars(module))
-    except (Exception, SystemExit) as error:
-        del sys.modules[name]
-        raise UsageError(f"Loading {file} failed with {describe_error(error)}") from error
-    return module
-
-
-def _source(target: Any) -> str:
-    module = getattr(target, "__module__", None) or ""
-    if module.startswith(_MODULE_PREFIX) and module in sys.modules:
-        return repr(sys.modules[module].__source__)
-    try:
-        return inspect.getsource(target)
-    except (OSError, TypeError):  # typed at a prompt, or built in
-        code = getattr(target, "__code__", None)
-        if code is None:
-            return module
-        return repr((code.co_code, code.co_names, list(filter(_is_plain, code.co_consts))))
-
-
-def _is_plain(value: object) -> bool:
-    """Whether a value is immutable and has the same repr in every process."""
-    if isinstance(value, tuple):
-        return all(map(_is_plain, value))
-    return value is None or isinstance(value, str | int | float)

@@ -9,7 +9,7 @@ import jax
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 from grpo_jax.errors import UsageError
-from grpo_jax.settings import check, setting
+from grpo_jax.settings import Settings, setting
 
 Axes = str | tuple[str, ...] | None
 AnyMesh = Mesh | AbstractMesh  # as a sharding names it
@@ -30,13 +30,10 @@ _DECODING: dict[str, tuple[Axes, ...]] = {
 
 
 @dataclasses.dataclass(frozen=True)
-class MeshConfig:
+class MeshConfig(Settings):
     data: int = setting(1, "Replicas, each with a share of the batch; -1 takes the devices left.")
     fsdp: int = setting(-1, "Shards of the weights and the batch; -1 takes the devices left.")
     tensor: int = setting(1, "Shards of each layer's heads and MLP; -1 takes the devices left.")
-
-    def __post_init__(self) -> None:
-        check(self)
 
 
 def make_mesh(config: MeshConfig, devices: Sequence[Any] | None = None) -> Mesh:

@@ -11,14 +11,15 @@ from typing import Any
 from grpo_jax.errors import UsageError
 from grpo_jax.models.architecture import Architecture, from_config
 from grpo_jax.models.tokenizer import HuggingFaceTokenizer, Tokenizer, WordTokenizer
-from grpo_jax.settings import check, setting
+from grpo_jax.settings import Needs, Settings, setting
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
 _WEIGHT_FILES = ["model.safetensors", "model-*.safetensors"]
+_RANDOM: Needs = (lambda run: not run.model.name, "on a pretrained model")
 
 
 @dataclasses.dataclass(frozen=True)
-class ModelConfig:
+class ModelConfig(Settings):
     name: str = setting("", "Hugging Face id or folder; empty starts from random weights.")
     compute_dtype: str = setting(
         "auto",
@@ -32,16 +33,23 @@ class ModelConfig:
     )
     lora_rank: int = setting(0, "Rank of LoRA adapters; 0 trains all weights.", least=0)
     lora_alpha: float | None = setting(
-        None, "Adapters are scaled by alpha / rank; unset means alpha = rank.", above=0
+        None,
+        "Adapters are scaled by alpha / rank; unset means alpha = rank.",
+        above=0,
+        needs=(lambda run: run.model.lora_rank, "while model.lora_rank is 0"),
     )
-    layers: int = setting(2, "Layers of a random model.", least=1)
-    width: int = setting(64, "Width of a random model.", least=2)
-    heads: int = setting(4, "Attention heads of a random model.", least=1)
-    kv_heads: int | None = setting(None, "Its key heads; unset means `heads`.", least=1)
-    mlp_width: int | None = setting(None, "Its MLP width; unset means 4 × `width`.", least=1)
+    layers: int = setting(2, "Layers of a random model.", least=1, needs=_RANDOM)
+    width: int = setting(64, "Width of a random model.", least=2, needs=_RANDOM)
+    heads: int = setting(4, "Attention heads of a random model.", least=1, needs=_RANDOM)
+    kv_heads: int | None = setting(
+        None, "Its key heads; unset means `heads`.", least=1, needs=_RANDOM
+    )
+    mlp_width: int | None = setting(
+        None, "Its MLP width; unset means 4 × `width`.", least=1, needs=_RANDOM
+    )
 
     def __post_init__(self) -> None:
-        check(self)
+        super().__post_init__()
         if self.width % (2 * self.heads):
             raise UsageError(f"width must be a multiple of twice the {self.heads} heads")
         if self.heads % (self.kv_heads or self.heads):

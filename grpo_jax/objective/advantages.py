@@ -19,7 +19,7 @@ from grpo_jax.objective._arrays import (
     moments,
 )
 
-NORMALIZATIONS = ("none", "std", "mean", "batch_std")
+NORMALIZATIONS = ("none", "std", "mean", "batch_std", "batch_centered_std")
 BASELINES = ("mean", "leave_one_out", "none")
 
 
@@ -40,7 +40,8 @@ def group_advantages(
     - `none`: 1 (Dr. GRPO, arXiv:2503.20783);
     - `std`: max(σ, min_std) + eps (GRPO, arXiv:2402.03300);
     - `mean`: μ + eps, and A = 0 unless μ > 0 (MaxRL, arXiv:2602.02710);
-    - `batch_std`: as `std`, with σ over all the raw rewards of the batch.
+    - `batch_std`: as `std`, with σ over all the raw rewards of the batch (TRL's `batch` scaling);
+    - `batch_centered_std`: the same, with σ over the batch's r − μ (ScaleRL, arXiv:2510.13786).
 
     Flat groups and groups of one get exact zeros. The exception is `baseline="none"`, where
     zeroing them would bias the gradient: they keep their rewards unless σ = 0 is the divisor.
@@ -52,7 +53,7 @@ def group_advantages(
       ddof: 0 for the population standard deviation, 1 for the sample one.
       eps: Added to the divisor.
       min_std: Floor under σ, so that (1, 1, 1, 0.99) is not treated like (1, 1, 1, 0).
-      axis_name: Mapped axis over which `batch_std` pools. Each device holds whole groups.
+      axis_name: Mapped axis over which a batch's σ pools. Each device holds whole groups.
 
     Returns:
       `[..., G]`, float32 or wider.
@@ -189,5 +190,7 @@ def _normalize(
     if normalization == "std":
         spread = moments(rewards, scored, axis=-1, ddof=ddof)
     else:
+        if normalization == "batch_centered_std":
+            rewards = moments(rewards, scored, axis=-1).centred
         spread = moments(rewards, scored, axis=None, ddof=ddof, axis_name=axis_name)
     return divide(gains, jnp.maximum(spread.std, min_std) + eps, spread.varies)

@@ -66,7 +66,9 @@ def token_weights(
 
     - `token_mean`: 1/N (DAPO, arXiv:2503.14476);
     - `sequence_mean`: 1/(B·nᵢ) (GRPO, arXiv:2402.03300);
-    - `constant`: 1/(B·length_constant) (Dr. GRPO, arXiv:2503.20783).
+    - `constant`: 1/(B·length_constant) (Dr. GRPO, arXiv:2503.20783);
+    - `prompt_mean`: 1/(P·mⱼ), for P groups with mⱼ tokens in group j (ScaleRL, arXiv:2510.13786).
+      The mask must then be `[..., G, T]`, with every group whole.
 
     Args:
       mask: `[..., T]`. Under `config.drop_zero_advantage`, the result of `trained_tokens`.
@@ -87,6 +89,11 @@ def token_weights(
         return mask / tokens
     if config.aggregation == "sequence_mean":
         return mask / (sequences * jnp.maximum(mask.sum(-1, keepdims=True), 1))
+    if config.aggregation == "prompt_mean":
+        if mask.ndim < 2:
+            raise ValueError(f"mask: aggregation='prompt_mean' needs [..., G, T], got {mask.shape}")
+        in_group = jnp.maximum(mask.sum((-2, -1), keepdims=True), 1)
+        return mask / (sequences / mask.shape[-2] * in_group)
     if config.length_constant is None:
         raise ValueError("length_constant: aggregation='constant' needs it; use the length limit")
     return mask / (sequences * config.length_constant)

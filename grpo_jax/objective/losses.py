@@ -4,7 +4,6 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from grpo_jax.objective import surrogates
 from grpo_jax.objective._arrays import (
     AxisName,
     Scalar,
@@ -15,6 +14,7 @@ from grpo_jax.objective._arrays import (
     leading,
     masked,
     masked_constant,
+    per_token,
 )
 from grpo_jax.objective.aggregation import (
     Denominators,
@@ -22,9 +22,10 @@ from grpo_jax.objective.aggregation import (
     count_denominators,
     trained_tokens,
 )
-from grpo_jax.objective.config import DEFAULT, LossConfig
+from grpo_jax.objective.config import DEFAULT, LossConfig, surrogate_of
 from grpo_jax.objective.kl import kl_estimate
 from grpo_jax.objective.ratios import importance_ratio, log_ratio, sampler_weights
+from grpo_jax.objective.surrogates import Surrogate
 
 
 @jitted("axis_name")
@@ -101,19 +102,27 @@ def token_losses(
 
     Returns:
       Losses `[..., T]` and a dict of diagnostics `[..., T]`, all 0 on masked tokens:
-      `clip_fraction` (1 where a bound took effect), `approx_kl` (k3 between the old policy and
-      this one), and, given their inputs, `kl`, `entropy` and `sampler_weight`. `kl` is always
-      plain k3, so that runs with different KL terms can be compared.
+      `clip_fraction` (1 where a bound took effect, if the surrogate says so), `approx_kl` (k3
+      between the old policy and this one), and, given their inputs, `kl`, `entropy` and
+      `sampler_weight`. `kl` is always plain k3, so that runs with other KL terms can be compared.
     """
     logp = as_float("logp", logp, ndim=1)
     mask = trained_tokens(as_mask(mask, logp.shape), advantages, config)
     _check_needs(config, ref_logp, sampler_logp, entropy)
     ratio = importance_ratio(logp, old_logp, mask, level=config.ratio_level)
-    losses, clipped = _surrogate(config, ratio, logp, old_logp, advantages, mask)
-    diagnostics = {
-        "clip_fraction": clipped.astype(losses.dtype),
-        "approx_kl": kl_estimate(old_logp, logp, mask),
+    inputs = {
+        "ratio": ratio,
+        "log_ratio": log_ratio(logp, old_logp, mask, level=config.ratio_level),
+        "advantages": per_token(advantages, mask),
+        "mask": mask,
+        "logp": masked("logp", logp, mask),
     }
+    constants = {"old_logp": old_logp, "ref_logp": ref_logp, "sampler_logp": sampler_logp}
+    inputs |= {k: masked_constant(k, v, mask) for k, v in constants.items() if v is not None}
+    if entropy is not None:
+        inputs["entropy"] = masked("entropy", entropy, mask)
+    losses, diagnostics = _surrogate(config, inputs)
+    diagnostics["approx_kl"] = kl_estimate(old_logp, logp, mask)
     if config.is_on("drift_coef"):
         losses += config.drift_coef * jnp.square(log_ratio(logp, old_logp, mask))
     if sampler_logp is not None:
@@ -128,12 +137,12 @@ def token_losses(
         losses *= weight
     if ref_logp is not None:
         diagnostics["kl"] = kl_estimate(logp, ref_logp, mask)
-        if config.uses_reference:
+        if config.is_on("kl_coef"):
             kl = kl_estimate(logp, ref_logp, mask, estimator=config.kl_estimator, cap=config.kl_cap)
             losses += config.kl_coef * (kl * ratio if config.kl_times_ratio else kl)
     if entropy is not None:
-        diagnostics["entropy"] = masked("entropy", entropy, mask)
-        if config.uses_entropy:
+        diagnostics["entropy"] = inputs["entropy"]
+        if config.is_on("entropy_coef"):
             losses -= config.entropy_coef * diagnostics["entropy"]
     return losses, jax.lax.stop_gradient(diagnostics)
 
@@ -166,48 +175,22 @@ def value_losses(
 
 def _check_needs(config: LossConfig, ref_logp: object, sampler: object, entropy: object) -> None:
     if config.uses_reference and ref_logp is None:
-        raise ValueError("ref_logp: required when kl_coef is not 0")
+        raise ValueError("ref_logp: required when kl_coef is not 0, or the surrogate names it")
     if config.sampler_correction != "none" and sampler is None:
         raise ValueError("sampler_logp: required when sampler_correction is not 'none'")
     if config.uses_entropy and entropy is None:
-        raise ValueError("entropy: required when entropy_coef is not 0")
+        raise ValueError("entropy: required when entropy_coef is not 0, or the surrogate names it")
 
 
 def _surrogate(
-    config: LossConfig,
-    ratio: jax.Array,
-    logp: jax.Array,
-    old_logp: ArrayLike,
-    advantages: ArrayLike,
-    mask: jax.Array,
-) -> surrogates.Surrogate:
-    clips = {"clip_low": config.clip_low, "clip_high": config.clip_high}
-    match config.surrogate:
-        case "clip":
-            return surrogates.clipped_surrogate(
-                ratio, advantages, mask, **clips, dual_clip=config.dual_clip
-            )
-        case "cispo":
-            bounds = {"weight_min": config.weight_min, "weight_max": config.weight_max}
-            return surrogates.cispo_surrogate(ratio, logp, advantages, mask, **bounds)
-        case "sapo":
-            return surrogates.sapo_surrogate(
-                ratio, advantages, mask, tau_pos=config.tau_pos, tau_neg=config.tau_neg
-            )
-        case "gmpo":
-            exponent = log_ratio(logp, old_logp, mask, level=config.ratio_level)
-            return surrogates.gmpo_surrogate(exponent, advantages, mask, **clips)
-        case "reinforce":
-            return surrogates.reinforce_surrogate(logp, advantages, mask)
-        case _:
-            return surrogates.dppo_surrogate(
-                ratio,
-                logp,
-                old_logp,
-                advantages,
-                mask,
-                shift_low=config.shift_low,
-                shift_high=config.shift_high,
-                detached=config.surrogate == "dppo_detached",
-                weight_max=config.weight_max,
-            )
+    config: LossConfig, inputs: dict[str, jax.Array]
+) -> tuple[jax.Array, dict[str, jax.Array]]:
+    """Calls the surrogate with the inputs and settings that it names."""
+    function, names = surrogate_of(config)
+    offered, mask = vars(config) | inputs, inputs["mask"]
+    result = function(**{name: offered[name] for name in names if name in offered})
+    losses, clipped = Surrogate(*result) if isinstance(result, tuple) else (result, None)
+    if jnp.shape(losses) != mask.shape:
+        raise ValueError(f"expected a loss per token, {mask.shape}, got {jnp.shape(losses)}")
+    diagnostics = {} if clipped is None else {"clip_fraction": masked("clipped", clipped, mask)}
+    return masked("losses", losses, mask), diagnostics

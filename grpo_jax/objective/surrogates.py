@@ -24,8 +24,6 @@ from grpo_jax.objective._arrays import (
 )
 from grpo_jax.objective.ratios import outside
 
-SURROGATES = ("clip", "cispo", "sapo", "gmpo", "reinforce", "dppo", "dppo_detached")
-
 
 class Surrogate(NamedTuple):
     """Per-token losses, and the tokens with A ≠ 0 at which a bound took effect."""

@@ -13,7 +13,7 @@ import numpy as np
 
 from grpo_jax.errors import UsageError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 PARTIAL = ".partial"  # suffix of a file that is still being written
 
 

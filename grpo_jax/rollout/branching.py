@@ -11,17 +11,14 @@ import numpy as np
 from grpo_jax.rollout.samples import LENGTH, Samples
 from grpo_jax.rollout.staged import StagedWave
 from grpo_jax.rollout.steps import Steps
-from grpo_jax.settings import check, setting
+from grpo_jax.settings import Settings, setting
 
 
 @dataclasses.dataclass(frozen=True)
-class TreeConfig:
+class TreeConfig(Settings):
     depth: int = setting(0, "Forks on the way to each rollout; 0 samples apart.", least=0, most=16)
     branches: int = setting(2, "Continuations at each fork.", least=2)
     fork_every: int = setting(1, "Steps before each fork.", least=1)
-
-    def __post_init__(self) -> None:
-        check(self)
 
     def leaves(self, level: int = 0) -> int:
         """How many rollouts share a segment that comes after so many forks."""

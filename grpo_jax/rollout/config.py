@@ -4,11 +4,11 @@ import dataclasses
 
 from grpo_jax.errors import UsageError
 from grpo_jax.rollout.samples import Sampling
-from grpo_jax.settings import check, setting
+from grpo_jax.settings import Settings, setting
 
 
 @dataclasses.dataclass(frozen=True)
-class RolloutConfig:
+class RolloutConfig(Settings):
     prompts_per_step: int = setting(8, "Groups in a step's batch.", least=1)
     group_size: int = setting(8, "Rollouts of each prompt; 1 only with a critic.", least=1)
     max_new_tokens: int = setting(256, "The longest completion, with its stop token.", least=1)
@@ -37,7 +37,7 @@ class RolloutConfig:
     )
 
     def __post_init__(self) -> None:
-        check(self)
+        super().__post_init__()
         for name in ("temperature", "top_p"):
             if getattr(self, name) == 0:
                 raise UsageError(f"{name} must be above 0, or a group's rollouts are all the same")

@@ -7,7 +7,7 @@ import numpy as np
 
 from grpo_jax.errors import UsageError
 from grpo_jax.records.batch import Batch
-from grpo_jax.settings import check, setting
+from grpo_jax.settings import Settings, setting
 from grpo_jax.tasks.example import Example
 from grpo_jax.tasks.task import Task
 
@@ -18,7 +18,7 @@ _LATEST = 0.5  # weight of the latest group in the estimate, which has to follow
 
 
 @dataclasses.dataclass(frozen=True)
-class CurriculumConfig:
+class CurriculumConfig(Settings):
     retire_after: int = setting(
         0, "Retire a prompt after so many all-solved, or all-failed, groups in a row.", least=0
     )
@@ -28,9 +28,6 @@ class CurriculumConfig:
     revisit: float = setting(
         0.1, "The least chance that a prompt is taken when its turn comes.", least=0, most=1
     )
-
-    def __post_init__(self) -> None:
-        check(self)
 
     @property
     def active(self) -> bool:

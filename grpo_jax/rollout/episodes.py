@@ -15,7 +15,7 @@ from grpo_jax import hosts
 from grpo_jax.rollout.prompts import Renderer
 from grpo_jax.rollout.samples import DONE, ERROR, LENGTH, STOP, TURNS, Samples
 from grpo_jax.rollout.staged import StagedWave
-from grpo_jax.settings import check, setting
+from grpo_jax.settings import Settings, setting
 from grpo_jax.tasks.calls import attempt, attempt_all
 from grpo_jax.tasks.environment import Environment, Episode, Stage, Step
 from grpo_jax.tasks.example import Example
@@ -25,15 +25,12 @@ _LONGEST_TOKEN = 64  # characters: more than so many for each allowed token are 
 
 
 @dataclasses.dataclass(frozen=True)
-class EpisodeConfig:
+class EpisodeConfig(Settings):
     max_turns: int = setting(4, "The most turns of the model in an episode.", least=1)
     turn_tokens: int | None = setting(None, "The most tokens in one turn.", least=1)
     observation_tokens: int = setting(256, "A longer observation is cut, and marked.", least=1)
     timeout: float = setting(30.0, "Seconds that an environment has to answer a turn.", least=0.01)
     concurrency: int = setting(64, "The most environments that work at once on a host.", least=1)
-
-    def __post_init__(self) -> None:
-        check(self)
 
 
 class Episodes:

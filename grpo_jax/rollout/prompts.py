@@ -11,7 +11,7 @@ import numpy as np
 
 from grpo_jax.errors import UsageError
 from grpo_jax.models.tokenizer import Tokenizer
-from grpo_jax.settings import check, setting
+from grpo_jax.settings import Settings, setting
 from grpo_jax.tasks.environment import Stage
 from grpo_jax.tasks.example import Example, as_messages
 from grpo_jax.tasks.task import Task
@@ -24,7 +24,7 @@ _PLACE = "placeholder7e3a"  # stands for a message, to find what a template writ
 
 
 @dataclasses.dataclass(frozen=True)
-class PromptConfig:
+class PromptConfig(Settings):
     system: str = setting("", "System message, for prompts that bring none.")
     instruction: str = setting("", "Text appended, after a space, to the last user message.")
     prefill: str = setting("", "Text with which the assistant's reply starts.")
@@ -35,7 +35,7 @@ class PromptConfig:
     max_tokens: int = setting(1024, "Longer prompts are refused, never cut.", least=1)
 
     def __post_init__(self) -> None:
-        check(self)
+        super().__post_init__()
         self.arguments()
 
     def arguments(self) -> dict[str, Any]:

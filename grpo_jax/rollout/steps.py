@@ -8,17 +8,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from grpo_jax.models.tokenizer import Tokenizer
-from grpo_jax.settings import check, setting
+from grpo_jax.settings import Settings, setting
 
 
 @dataclasses.dataclass(frozen=True)
-class ProcessConfig:
+class ProcessConfig(Settings):
     rewards: str = setting("", "Scores each step: maze, environment, model:NAME, file.py:function.")
     weight: float = setting(1.0, "Of the steps' part of a token's advantage.", least=0)
     outcome_weight: float = setting(1.0, "Of the outcome's part, beside that.", least=0)
-
-    def __post_init__(self) -> None:
-        check(self)
 
 
 @dataclasses.dataclass(frozen=True)

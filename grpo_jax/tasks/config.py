@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from grpo_jax.errors import UsageError
-from grpo_jax.settings import setting
+from grpo_jax.functions import Function, options_setting
+from grpo_jax.settings import Settings, setting
 
 KINDS = ("files", "maze", "arithmetic", "gsm8k", "tfds:NAME", "reasoning_gym:NAME")
 OPERATORS = ("+", "-", "*")
@@ -19,10 +20,10 @@ _MINIMUM = {"eval_size": 1, "validation_size": 0, "train_size": 1, "maze_size": 
 
 
 @dataclasses.dataclass(frozen=True)
-class TaskConfig:
+class TaskConfig(Settings):
     """What to train on and how to score it. Each field's metadata holds its description."""
 
-    name: str = setting("files", f"The task: {', '.join(KINDS)}.")
+    name: str = setting("files", f"The task: {', '.join(KINDS)}.", code=True)
     label: str = setting("", "The task's name in records; by default, taken from its data.")
 
     train_file: str = setting("", "Training prompts: JSONL, JSON, CSV, TSV or Parquet.")
@@ -38,13 +39,19 @@ class TaskConfig:
     demonstration_column: str = setting("", "The column of target texts for the warm start.")
 
     rewards: str = setting(
-        "", "Comma-separated names, file.py:function or model:NAME; empty for the task's own."
+        "",
+        "Comma-separated names, file.py:function or model:NAME; empty for the task's own.",
+        code=True,
     )
     reward_weights: str = setting("", "Comma-separated weights of the rewards; empty for ones.")
-    eval_rewards: str = setting("", "The rewards of evaluation; empty for those of training.")
+    eval_rewards: str = setting(
+        "", "The rewards of evaluation; empty for those of training.", code=True
+    )
 
-    environment: str = setting("", "Plays multi-turn episodes: maze, or file.py:Class.")
-    tools: str = setting("", "Comma-separated tools to call: calculator, or file.py:function.")
+    environment: str = setting("", "Plays multi-turn episodes: maze, or file.py:Class.", code=True)
+    tools: str = setting(
+        "", "Comma-separated tools to call: calculator, or file.py:function.", code=True
+    )
 
     eval_share: float = setting(0.1, "The share of prompts held out without evaluation data.")
     eval_size: int | None = setting(
@@ -68,9 +75,10 @@ class TaskConfig:
     mix: tuple[dict[str, Any], ...] = setting(
         (), "Tasks to mix: each a dict of these settings, with its `weight`."
     )
+    options: dict[str, Any] = options_setting("the generator and the rewards")
 
     def __post_init__(self) -> None:
-        self._check_types()
+        super().__post_init__()
         self._check_name()
         self._check_ranges()
         split_weights(self.reward_weights)
@@ -86,6 +94,10 @@ class TaskConfig:
         object.__setattr__(self, "mix", tuple(mix))
         if self.mix:
             self.parts()
+
+    @property
+    def functions(self) -> list[Function]:
+        return []
 
     @property
     def kind(self) -> str:
@@ -131,17 +143,6 @@ class TaskConfig:
         if "rewards" in own:
             del inherited["reward_weights"]
         return TaskConfig(**inherited | own), float(weight)
-
-    def _check_types(self) -> None:
-        for field in dataclasses.fields(self):
-            if field.name == "mix":
-                continue
-            value = getattr(self, field.name)
-            allowed: tuple[Any, ...] = typing.get_args(field.type) or (field.type,)
-            if isinstance(value, Path) and str in allowed:
-                object.__setattr__(self, field.name, str(value))
-            elif type(value) not in allowed and not (float in allowed and type(value) is int):
-                raise UsageError(f"task.{field.name} takes {allowed[0].__name__}, not {value!r}.")
 
     def _check_name(self) -> None:
         kind, _, argument = self.name.partition(":")

@@ -9,7 +9,8 @@ from grpo_jax.tasks.example import Example
 from grpo_jax.tasks.rewards import MODEL_PREFIX
 from grpo_jax.tasks.scoring import Rollouts
 from grpo_jax.tasks.user_rewards import UserStepReward
-from grpo_jax.user_code import load_function, source_fingerprint
+from grpo_jax.user_code import find as load_function
+from grpo_jax.user_code import source_fingerprint
 
 StepScores = Sequence[Sequence[float | None]]
 

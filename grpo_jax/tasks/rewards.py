@@ -14,7 +14,8 @@ from grpo_jax.tasks.scoring import Outcome, Reward, Rollouts
 from grpo_jax.tasks.source import Check
 from grpo_jax.tasks.user_rewards import UserReward
 from grpo_jax.tasks.verifier import check_math_answer
-from grpo_jax.user_code import function_name, load_function, source_fingerprint
+from grpo_jax.user_code import find as load_function
+from grpo_jax.user_code import function_name, source_fingerprint
 
 RewardSpec = str | Callable[..., Any]
 MODEL_PREFIX = "model:"

@@ -10,7 +10,8 @@ from grpo_jax.tasks.config import TaskConfig, split_list
 from grpo_jax.tasks.environment import Environment, Stage
 from grpo_jax.tasks.example import Example
 from grpo_jax.tasks.user_rewards import column_keywords
-from grpo_jax.user_code import Keywords, load_function, source_fingerprint
+from grpo_jax.user_code import Keywords, source_fingerprint
+from grpo_jax.user_code import find as load_function
 
 
 def load_stage(config: TaskConfig, example: Example) -> Stage | None:

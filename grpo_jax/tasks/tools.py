@@ -10,9 +10,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from grpo_jax.errors import UsageError
+from grpo_jax.tasks.calls import awaited
 from grpo_jax.tasks.environment import Stage, Step
 from grpo_jax.tasks.example import digest
-from grpo_jax.user_code import awaited, source_fingerprint
+from grpo_jax.user_code import source_fingerprint
 
 CALL_FORMAT = '<tool_call>{"name": NAME, "arguments": {...}}</tool_call>'
 MOST_CALLS = 16  # in one turn

@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from grpo_jax.errors import UsageError
+from grpo_jax.tasks.calls import settle
 from grpo_jax.tasks.example import Example
 from grpo_jax.tasks.readers.table import normalise
 from grpo_jax.tasks.scoring import Outcome, Rollouts
-from grpo_jax.user_code import Keywords, describe_error, function_name, settle, source_fingerprint
+from grpo_jax.user_code import Keywords, describe_error, function_name, source_fingerprint
 
 _PROVIDED = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
 _LARGEST = float(np.finfo(np.float32).max)

@@ -17,7 +17,7 @@ from grpo_jax.rollout.episodes import EpisodeConfig
 from grpo_jax.rollout.prompts import PromptConfig
 from grpo_jax.rollout.shaping import ShapingConfig
 from grpo_jax.rollout.steps import ProcessConfig
-from grpo_jax.settings import check, setting
+from grpo_jax.settings import Settings, setting
 from grpo_jax.tasks.config import TaskConfig, split_list
 from grpo_jax.training.optimizer import OptimizerConfig
 
@@ -40,7 +40,7 @@ class TrainerLossConfig(LossConfig):
 
 
 @dataclasses.dataclass(frozen=True)
-class UpdateConfig:
+class UpdateConfig(Settings):
     minibatches: int = setting(1, "Updates in one pass over a batch; groups stay whole.", least=1)
     epochs: int = setting(1, "Passes over a batch.", least=1)
     old_policy: str = setting(
@@ -55,17 +55,11 @@ class UpdateConfig:
         None, "Recompute layers in the backward pass; unset does so when memory needs it."
     )
 
-    def __post_init__(self) -> None:
-        check(self)
-
 
 @dataclasses.dataclass(frozen=True)
-class CriticConfig:
+class CriticConfig(Settings):
     learning_rate: float | None = setting(None, "Unset is ten times the policy's.", least=0)
     value_clip: float | None = setting(0.2, "How far values move on one batch.", least=0)
-
-    def __post_init__(self) -> None:
-        check(self)
 
     def rate(self, optimizer: OptimizerConfig, step: int, horizon: int) -> float:
         """It follows the policy's schedule."""
@@ -74,27 +68,21 @@ class CriticConfig:
 
 
 @dataclasses.dataclass(frozen=True)
-class ReferenceConfig:
+class ReferenceConfig(Settings):
     refresh_every: int = setting(
         0, "Steps after which the reference becomes the policy; 0 never.", least=0
     )
 
-    def __post_init__(self) -> None:
-        check(self)
-
 
 @dataclasses.dataclass(frozen=True)
-class WarmStartConfig:
+class WarmStartConfig(Settings):
     steps: int = setting(0, "Supervised steps on demonstrations before step 1.", least=0)
     batch_size: int = setting(32, "Demonstrations in each.", least=1)
     learning_rate: float = setting(1e-5, "AdamW's rate during them.", least=0)
 
-    def __post_init__(self) -> None:
-        check(self)
-
 
 @dataclasses.dataclass(frozen=True)
-class EvalConfig:
+class EvalConfig(Settings):
     every: int = setting(50, "Steps between evaluations; 0 holds nothing out.", least=0)
     samples: int = setting(8, "Rollouts of each held-out prompt.", least=1)
     temperature: float = setting(1.0, "Of evaluation; 0 is greedy.", least=0)
@@ -108,7 +96,7 @@ class EvalConfig:
     metric: str = setting("pass@1", "What selection and comparisons go by.")
 
     def __post_init__(self) -> None:
-        check(self)
+        super().__post_init__()
         if self.metric not in self.metrics():
             raise UsageError(f"metric must be one of {', '.join(self.metrics())}")
 
@@ -128,19 +116,16 @@ class EvalConfig:
 
 
 @dataclasses.dataclass(frozen=True)
-class CheckpointConfig:
+class CheckpointConfig(Settings):
     every: int = setting(50, "Steps between checkpoints; 0 saves only if interrupted.", least=0)
     keep: int = setting(1, "How many of the latest are kept, beside a selected one.", least=1)
     directory: str = setting(
         "", "A folder or `gs://` path for checkpoints, under the run's name; unset is the workdir."
     )
 
-    def __post_init__(self) -> None:
-        check(self)
-
 
 @dataclasses.dataclass(frozen=True)
-class LoggingConfig:
+class LoggingConfig(Settings):
     tensorboard: bool = setting(True, "Write TensorBoard events into the run directory.")
     wandb_project: str = setting("", "Also log to this Weights & Biases project.")
     profile_step: int = setting(0, "Write a profiler trace of this step; 0 does not.", least=0)
@@ -148,12 +133,9 @@ class LoggingConfig:
         None, "One device's peak rate, for utilisation; unset knows some TPUs and GPUs.", least=0
     )
 
-    def __post_init__(self) -> None:
-        check(self)
-
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class RunConfig:
+class RunConfig(Settings):
     seed: int = setting(0, "Of the weights, the prompt order and sampling.", least=0)
     steps: int = setting(100, "Rollout batches, each with its updates.", least=0)
     max_rollouts: int | None = setting(
@@ -182,7 +164,7 @@ class RunConfig:
     logging: LoggingConfig
 
     def __post_init__(self) -> None:
-        check(self)
+        super().__post_init__()
         check_credit(self.advantage, self.shaping, group_size=self.rollout.group_size)
         if self.update.minibatches > self.rollout.prompts_per_step:
             raise UsageError(

@@ -12,11 +12,11 @@ from jax.sharding import Mesh
 
 from grpo_jax.models.precision import FUSED_SUMS
 from grpo_jax.models.sharding import constrained
-from grpo_jax.settings import check, setting
+from grpo_jax.settings import Settings, setting
 
 
 @dataclasses.dataclass(frozen=True)
-class OptimizerConfig:
+class OptimizerConfig(Settings):
     name: str = setting("adamw", "The optimizer.", choices=("adamw", "sgd"))
     learning_rate: float = setting(1e-6, "The peak rate.", least=0)
     schedule: str = setting(
@@ -32,9 +32,6 @@ class OptimizerConfig:
     b2: float = setting(0.999, "Decay of AdamW's second moment.", least=0, below=1)
     eps: float = setting(1e-8, "Added to AdamW's divisor.", least=1e-30)
     momentum: float = setting(0.0, "Of SGD.", least=0, below=1)
-
-    def __post_init__(self) -> None:
-        check(self)
 
     def rate(self, step: int, horizon: int) -> float:
         """The learning rate of a step, counted from 1. Past the horizon it stays at its end."""

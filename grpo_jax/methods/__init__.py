@@ -1,0 +1,1 @@
+"""The built-in estimators and optimizers, each written as a user writes theirs."""
