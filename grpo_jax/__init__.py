@@ -7,30 +7,46 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from grpo_jax.engine.engine import Engine
+    from grpo_jax.engine.requests import Sampling
     from grpo_jax.errors import UsageError
     from grpo_jax.objective import LossConfig, group_advantages, policy_loss
     from grpo_jax.study.results import load_sweep
+    from grpo_jax.study.sweep import sweep
+    from grpo_jax.training.own_loop import PolicyLearner, load_model
     from grpo_jax.training.run import train
-    from grpo_jax.training.trained import export
+    from grpo_jax.training.trained import evaluate, export
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
+    "Engine",
     "LossConfig",
+    "PolicyLearner",
+    "Sampling",
     "UsageError",
+    "evaluate",
     "export",
     "group_advantages",
+    "load_model",
     "load_sweep",
     "policy_loss",
+    "sweep",
     "train",
 ]
 
 _HOMES = {
+    "Engine": "engine.engine",
     "LossConfig": "objective",
+    "PolicyLearner": "training.own_loop",
+    "Sampling": "engine.requests",
     "UsageError": "errors",
+    "evaluate": "training.trained",
     "export": "training.trained",
     "group_advantages": "objective",
+    "load_model": "training.own_loop",
     "load_sweep": "study.results",
     "policy_loss": "objective",
+    "sweep": "study.sweep",
     "train": "training.run",
 }
 _MODULES = ("objective", "pmapped", "presets", "recipes", "tasks")

@@ -126,7 +126,9 @@ def resolve(
     own = {key: given[key] for key in written(config) if format_version > 1} | overrides
     for key in recipe.keys() - overrides.keys():
         if key in own and own[key] != recipe[key]:
-            _say_once(f"the config's {key}={own[key]!r} replaces recipe={name}'s {recipe[key]!r}")
+            terminal.say_once(
+                f"the config's {key}={own[key]!r} replaces recipe={name}'s {recipe[key]!r}"
+            )
     run = from_flat(given | recipe | own)
     completed = {}
     for section in (section for section in sections() if section + _OPTIONS in fields()):
@@ -155,10 +157,11 @@ def written(config: ConfigDict) -> list[str]:
     return [key for key, value in _values(config).items() if is_written(key, value)]
 
 
-def idle(runs: Sequence[RunConfig], keys: Iterable[str]) -> dict[str, str]:
-    """Of these settings, those that change nothing in any of the runs, each with the reason."""
-    reasons = {key: [run.why_idle(key) for run in runs] for key in keys if key in fields()}
-    return {key: str(found[0]) for key, found in reasons.items() if all(found)}
+def idle(runs: Sequence[RunConfig], keys: Iterable[str]) -> list[str]:
+    """Names those of the settings that change nothing in any of the runs, with the reason."""
+    known = [key for key in keys if key in fields()]
+    reasons = {key: [run.why_idle(key, fields()[key]) for run in runs] for key in known}
+    return [f"{key} has no effect {found[0]}" for key, found in reasons.items() if all(found)]
 
 
 def changed(config: ConfigDict, overrides: Mapping[str, Any] | None) -> list[str]:
@@ -241,11 +244,6 @@ def _mix_entry(entry: Any) -> Any:
 @functools.cache
 def _code_names() -> set[str]:
     return {field.name for field in fields().values() if field.metadata["code"]}
-
-
-@functools.cache
-def _say_once(message: str) -> None:
-    terminal.say(message)
 
 
 def _values(config: ConfigDict) -> dict[str, Any]:

@@ -102,6 +102,11 @@ def share(count: int) -> range:
     return range(count * index // hosts, count * (index + 1) // hosts)
 
 
+def owns(item: int) -> bool:
+    """Whether a numbered item is this host's, when they are dealt out in turn."""
+    return item % jax.process_count() == jax.process_index()
+
+
 def _alone() -> bool:
     """Opens no device, so a process that only starts others can ask."""
     return not jax.distributed.is_initialized()

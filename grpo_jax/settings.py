@@ -96,7 +96,7 @@ class Settings:
 
 
 def validated(field: dataclasses.Field[Any], value: Any) -> Any:
-    """Returns the value as the field's plain Python type. A refusal starts with the field's name."""
+    """Returns the value as the field's plain Python type. A refusal starts with its name."""
     kind, optional, items = _type_of(field)
     if value is None and optional:
         return None

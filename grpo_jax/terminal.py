@@ -1,6 +1,7 @@
 """What the user sees while a command runs. It goes to standard error, and is always plain text."""
 
 import contextlib
+import functools
 import re
 import time
 from collections.abc import Callable, Iterator
@@ -25,6 +26,12 @@ def mute() -> None:
 
 def say(message: str) -> None:
     _console.print(inert(message), soft_wrap=True)
+
+
+@functools.cache
+def say_once(message: str) -> None:
+    """For what every run of a sweep would say."""
+    say(message)
 
 
 @contextlib.contextmanager

@@ -54,8 +54,8 @@ def _show(directory: "RunDirectory", step: int | None, as_json: bool) -> list[st
             summary, problems = {}, [str(error)]
         _print(describe_run(document, summary))
     steps = None if step is None else [step]
-    for number, batch in audit.read_batches(directory.audit, steps=steps, problems=problems):
-        for record in group_records(document, number, batch):
+    for number, stored in audit.read_records(directory.audit, steps=steps, problems=problems):
+        for record in group_records(document, number, stored):
             _print(files.to_json(record) if as_json else f"\n{describe_group(record)}")
     return problems
 
@@ -69,8 +69,11 @@ def _verify(directory: "RunDirectory", step: int | None, as_json: bool) -> list[
         _print(files.to_json({"verified": not result.problems} | dataclasses.asdict(result)))
     else:
         verdict = "NOT verified" if result.problems else "verified"
+        verdict += " in part" if result.unchecked and not result.problems else ""
         counts = f"{result.steps:,} steps, {result.groups:,} groups, {result.rollouts:,} rollouts"
         _print(f"{verdict}: {counts}" + ("" if result.finished else " of an unfinished run"))
+        for what in result.unchecked:
+            _print(terminal.inert(f"not checked: {what}"))
     return result.problems
 
 

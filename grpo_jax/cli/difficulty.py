@@ -39,19 +39,24 @@ def run(args: argparse.Namespace) -> int:
         raise UsageError(f"--to: {args.to} must be a new .jsonl file in an existing folder")
     runtime.tune_process()
     from grpo_jax.config import resolve
+    from grpo_jax.engine.engine import Engine
     from grpo_jax.records import files
-    from grpo_jax.training import difficulty, setup, start, trained
+    from grpo_jax.training import difficulty, setup, trained
     from grpo_jax.training.run import memory_errors
+    from grpo_jax.training.warm_start import warm_start
 
     with memory_errors():
         if args.run:
-            parts, state, _ = trained.open_checkpoint(
+            config, collector, engine, _ = trained.open_checkpoint(
                 args.run, None, args.overrides, held_out=False
             )
         else:
-            parts = setup.prepare(resolve(options.load_config(args.config)[0], args.overrides))
-            state = start.warmed_state(parts)
-        found = difficulty.measure(parts, state, args.samples, args.limit)
+            config = resolve(options.load_config(args.config)[0], args.overrides)
+            model, collector = setup.prepare(config)
+            policy, base = warm_start(config.warm_start, model, collector)
+            engine = Engine(model)
+            engine.set_weights(base | policy)
+        found = difficulty.measure(config, collector, engine, args.samples, args.limit)
     kept = (low <= found.rates) & (found.rates <= high)
     _show(found, kept, args.samples)
     if args.to and not kept.any():
@@ -60,9 +65,9 @@ def run(args: argparse.Namespace) -> int:
         lines = (files.to_json(row, default=str) + "\n" for row in found.rows(kept))
         files.write_whole(args.to, "".join(lines))
         flags = f"--config.task.name=files --config.task.train_file={args.to}"
-        task = parts.config.task
+        task = config.task
         if not task.rewards and not task.mix:  # a file's default reward may be another
-            flags += f" --config.task.rewards={parts.task.scorer.names[0]}"
+            flags += f" --config.task.rewards={collector.task.scorer.names[0]}"
         if task.kind == "gsm8k":  # whose `answer` is the whole solution
             flags += " --config.task.answer_column=short_answer"
         terminal.say(f"wrote {kept.sum():,} prompts. Train on them with {flags}")

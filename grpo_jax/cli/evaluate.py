@@ -22,9 +22,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     runtime.tune_process()
     from grpo_jax.records.files import to_json
-    from grpo_jax.training.trained import evaluate_run
+    from grpo_jax.training.trained import evaluate
 
-    line = evaluate_run(args.run, args.step, args.overrides)
+    line = evaluate(args.run, step=args.step, overrides=args.overrides)
     if args.json:
         print(to_json(line))
         return 0

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from grpo_jax.errors import UsageError
-from grpo_jax.user_code import describe_error, load_function, load_module
+from grpo_jax.user_code import describe_error, find, load_module
 
 PRESETS = ("quickstart", "arithmetic", "gsm8k", "files")
 _PREFIX = "--config."
@@ -57,7 +57,7 @@ def load_config(name: str) -> tuple[Any, list[dict[str, Any]] | None]:
             f"--config={name} is neither a preset ({', '.join(PRESETS)}) nor an existing .py file"
             + suggestion(name, PRESETS)
         )
-    get_config = load_function(f"{name}:get_config")
+    get_config = find(f"{name}:get_config")
     get_sweep = getattr(load_module(name), "get_sweep", None)
     try:
         config, points = get_config(), get_sweep and list(get_sweep())

@@ -3,7 +3,7 @@
 import argparse
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from grpo_jax import terminal
 from grpo_jax.cli import options
@@ -12,7 +12,7 @@ from grpo_jax.errors import UsageError
 if TYPE_CHECKING:
     from grpo_jax.models.architecture import Architecture
     from grpo_jax.training.config import RunConfig
-    from grpo_jax.training.plan import Phase, Plan
+    from grpo_jax.training.plan import Plan
 
 HELP = "Compile a run for a TPU slice, without the slice or the weights, and say whether it fits."
 
@@ -41,20 +41,16 @@ def run(args: argparse.Namespace) -> int:
     config = resolve(options.load_config(args.config)[0], args.overrides)
     devices = tpu_devices(args.topology)
     plan = Plan(config, _architecture(config, args.config), devices)
+    phases = plan.rehearse(lambda name: terminal.say(f"compiling {name}"))
     _describe(plan, args.topology)
-
-    def report(phase: "Phase", compiled: Any) -> None:
+    print(f"\n{'GiB a chip':<12}", *(f"{name:>8}" for name in ("held", "working", "total")))
+    for phase in phases:
         sizes = [f"{phase.held / 2**30:8.2f}"]
         if phase.working is not None:
             sizes += [f"{n / 2**30:8.2f}" for n in (phase.working, phase.held + phase.working)]
-        print(
-            f"{phase.name:<12}", *sizes, *([] if plan.fits(phase) else [" too large"]), flush=True
-        )
-        if args.hlo and compiled:
-            _write(args.hlo / f"{phase.name.replace(' ', '_')}.txt", compiled.as_text())
-
-    print(f"\n{'GiB a chip':<12}", *(f"{name:>8}" for name in ("held", "working", "total")))
-    phases = plan.compile(report)
+        print(f"{phase.name:<12}", *sizes, *([] if plan.fits(phase) else [" too large"]))
+        if args.hlo and phase.compiled:
+            _write(args.hlo / f"{phase.name.replace(' ', '_')}.txt", phase.compiled.as_text())
     failed = [phase for phase in phases if not plan.fits(phase)]
     if not failed:
         peak = max(phase.held + (phase.working or 0) for phase in phases)
@@ -85,27 +81,22 @@ def _architecture(config: "RunConfig", config_file: str) -> "Architecture":
 def _describe(plan: "Plan", topology: str) -> None:
     import jax
 
-    from grpo_jax.models import fused_attention, sharding, weights
-    from grpo_jax.training import programs
+    from grpo_jax.models import fused_attention, weights
 
-    config, model = plan.config, plan.learner.model
-    a = model.architecture
+    config, network, sizes = plan.config, plan.model.network, plan.model.sizes
+    a = network.architecture
     count = sum(x.size for x in jax.tree.leaves(weights.shapes_of(a)))
-    blocks, rows = programs.largest_wave(config, plan.sampler)
-    width = programs.largest_microbatch(config, plan.learner).nodes.shape[-1]
-    fused = fused_attention.supports(model.attention, width, a.head_size, model.dtype)
-    axes = ", ".join(f"{axis}={size}" for axis, size in plan.mesh.shape.items())
+    fused = fused_attention.supports(network.attention, plan.row_tokens, a.head_size, network.dtype)
+    axes = ", ".join(f"{axis}={size}" for axis, size in plan.model.mesh.shape.items())
+    blocks, rows = plan.wave
     lines = {
-        "model": f"{config.model.name or 'random'}, {count:,} parameters, {model.dtype} products",
+        "model": f"{config.model.name or 'random'}, {count:,} parameters, {network.dtype} products",
         "slice": f"{topology}, as {axes}",
-        "lengths": f"{programs.longest_prompt(config, a.max_positions):,} prompt and "
-        f"{config.rollout.max_new_tokens:,} new tokens",
+        "lengths": f"{plan.prompt:,} prompt and {config.rollout.max_new_tokens:,} new tokens",
         "wave": f"{blocks * rows:,} at once, as {blocks} × {rows} rollouts of a prompt",
-        "microbatch": f"{width:,} tokens a row, remat {'on' if model.remat else 'off'}, "
+        "microbatch": f"{plan.row_tokens:,} tokens a row, remat {'on' if sizes.remat else 'off'}, "
         f"{'fused' if fused else 'portable'} attention",
-        "state": ", ".join(
-            f"{name} {_gib(sharding.bytes_per_device(tree))}" for name, tree in plan.parts.items()
-        ),
+        "state": ", ".join(f"{name} {_gib(size)}" for name, size in plan.state_bytes.items()),
     }
     for name, text in lines.items():
         print(terminal.inert(f"{name:<12}{text}"))

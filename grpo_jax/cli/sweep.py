@@ -47,16 +47,20 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     runtime.tune_process()
     from grpo_jax.records.sweep import SweepDirectory
-    from grpo_jax.study import launch, sweep, sweep_design
+    from grpo_jax.study import launch, sweep
 
     config, points = options.load_config(args.config)
     axes = {key: _values(key, text) for key, text in _pairs("--vary", args.vary).items()}
-    runs = sweep_design.design(
-        config, points, args.overrides, axes, args.seeds, one_at_a_time=args.one_at_a_time
-    )
-    for warning in sweep_design.ineffective(runs):
-        terminal.say(f"warning: {warning}")
     directory = SweepDirectory(args.workdir or options.default_workdir(args.config, "-sweep"))
+    runs = sweep.runs_for(
+        directory,
+        config,
+        points,
+        args.overrides,
+        axes,
+        args.seeds,
+        one_at_a_time=args.one_at_a_time,
+    )
     if args.dry_run:
         for job in sweep.plan(directory, runs)[0]:
             print(terminal.inert(f"{job.status(directory):<12}{job.entry.name}"))

@@ -43,6 +43,8 @@ def _train(args: argparse.Namespace) -> int:
     summary = train(config, directory.path, overrides=args.overrides)
     if not hosts.is_leader():
         return 0
+    if losses := [line["loss"] for line in directory.read("warm_start") if line["loss"]]:
+        print(f"The warm start took the loss from {losses[0]:.3f} to {losses[-1]:.3f}.")
     lines = directory.read("eval")
     if lines:
         names = list(dict.fromkeys(["pass@1", f"pass@{lines[-1]['samples']}", "completion_length"]))

@@ -34,6 +34,7 @@ from grpo_jax.models.transformer import (
     forward,
     output_matrix,
 )
+from grpo_jax.programs import program
 
 
 class Rows(NamedTuple):
@@ -48,7 +49,7 @@ class Rows(NamedTuple):
     done: Any
     tokens: Any  # [T]
     logp: Any  # [T]
-    entropy: Any  # summed over tokens
+    entropy: Any  # [T]
     given: Any = None  # so many of `tokens` are fed as they are, and not sampled
     limit: Any = None  # the length at which the row is done
 
@@ -93,7 +94,7 @@ def _placed(wave: Wave, mesh: Mesh) -> Wave:
     )
 
 
-@functools.partial(jax.jit, static_argnames=("model", "mesh", "depth"))
+@program("prefill", static_argnames=("model", "mesh", "depth"))
 def prefill(
     model: Transformer, mesh: Mesh, weights: Weights, nodes: Any, node_of: Any, depth: int
 ) -> tuple[KeysValues, jax.Array]:
@@ -114,7 +115,7 @@ def prefill(
     return (by_prompt(cache[0]), by_prompt(cache[1])), last
 
 
-@functools.partial(jax.jit, static_argnames="mesh", donate_argnames="prompt_cache")
+@program("start", static_argnames="mesh", donate_argnames="prompt_cache")
 def start(
     mesh: Mesh, prompt_cache: KeysValues, hidden: jax.Array, length: Any, uniforms: Any, done: Any
 ) -> Wave:
@@ -130,13 +131,13 @@ def start(
         done=done,
         tokens=jnp.zeros((blocks, group, span), jnp.int32),
         logp=jnp.zeros((blocks, group, span), jnp.float32),
-        entropy=jnp.zeros(done.shape, jnp.float32),
+        entropy=jnp.zeros((blocks, group, span), jnp.float32),
     )
     return _placed(Wave(jnp.int32(0), length, prompt_cache, (empty, empty), rows), mesh)
 
 
-@functools.partial(
-    jax.jit, static_argnames=("model", "mesh"), donate_argnames="wave", compiler_options=FUSED_SUMS
+@program(
+    "decode", static_argnames=("model", "mesh"), donate_argnames="wave", compiler_options=FUSED_SUMS
 )
 def decode(
     model: Transformer,
@@ -194,7 +195,7 @@ def decode(
     return _placed(jax.lax.while_loop(unfinished, advance, wave), mesh)
 
 
-@functools.partial(jax.jit, static_argnames="mesh")
+@program("narrow", static_argnames="mesh")
 def narrow(mesh: Mesh, wave: Wave, block: Any, row: Any) -> Wave:
     """The wave whose block b holds rows row[b, :] of the old block block[b]."""
 
@@ -247,14 +248,15 @@ def _sample(
     if rows.limit is not None:
         known = at < rows.given
         token = jnp.where(known, rows.tokens[here], token)
-        logp, entropy = jnp.where(known, rows.logp[here], logp), jnp.where(known, 0, entropy)
+        logp = jnp.where(known, rows.logp[here], logp)
+        entropy = jnp.where(known, rows.entropy[here], entropy)
         ends = (ends & ~known) | (at + 1 >= rows.limit)
     rows = rows._replace(
         length=rows.length + ~rows.done,
         done=rows.done | ends,
         tokens=rows.tokens.at[here].set(token),
         logp=rows.logp.at[here].set(logp),
-        entropy=rows.entropy + entropy,
+        entropy=rows.entropy.at[here].set(entropy),
     )
     return rows, token
 

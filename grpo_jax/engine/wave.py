@@ -1,139 +1,252 @@
-"""A wave that is decoded in stages: its rows pause, are given tokens or fork, and go on."""
+"""The host's side of a wave: B blocks of G rows, where a block's rows share one prompt.
 
-from collections.abc import Callable
-from typing import Protocol
+The host's arrays are the truth, and the device's KV cache follows them. A row goes on by feeding
+its last token again, and then those it was given. So the host may cut a row back, as at a stop
+string, without the device having kept anything for that.
+"""
 
+import itertools
+from collections.abc import Sequence
+
+import jax
 import numpy as np
 
 from grpo_jax import hosts
 from grpo_jax.engine import decoding
+from grpo_jax.engine.requests import Key, Request, Sample, stacked
+from grpo_jax.models import prefixes, sharding
+from grpo_jax.models.model import Model
 from grpo_jax.models.tokenizer import Tokenizer
-from grpo_jax.rollout import samples
-from grpo_jax.rollout.samples import LENGTH, LOOK_EVERY, NARROW_FROM, STOP, Samples, Sampling
+from grpo_jax.models.transformer import KeysValues, Weights
 
-NO_PAUSES = np.zeros(0, np.int32)
-
-
-class Director(Protocol):
-    """Takes each wave of a batch to its end.
-
-    Attributes:
-      stride: A wave starts with every so many-th rollout. The others fork from those.
-    """
-
-    stride: int
-
-    def direct(self, wave: "StagedWave") -> None: ...
+LOOK_EVERY = 16  # steps between searches for stop strings
+NARROW_FROM = 64  # shorter completions end before a narrower program pays for its compilation
 
 
-class StagedWave:
-    """The host's record, `out`, is the truth, and the device's cache follows it.
-
-    A row goes on by feeding its last sampled token again, and then what it was given. So the host
-    may cut a row back, as at a stop string, without the device having kept anything for that.
-    """
+class Wave:
+    """Samples are numbered in their requests' order. `_ids`[B, G] places them, with -1 to pad."""
 
     def __init__(
-        self,
-        decode: Callable[..., decoding.Wave],
-        regroup: Callable[..., decoding.Wave],
-        wave: decoding.Wave,
-        ids: np.ndarray,
-        uniforms: Callable[[np.ndarray], np.ndarray],
-        tokenizer: Tokenizer,
-        sampling: Sampling,
-        out: Samples,
+        self, model: Model, weights: Weights, requests: list[Request], blocks: int, rows: int
     ) -> None:
-        """Takes `decoding.decode` and `.narrow` with their models bound, and rollouts ids[B, G]."""
-        self.out = out
-        self._decode, self._regroup, self._wave, self._ids = decode, regroup, wave, ids
-        self._uniforms, self._tokenizer, self._sampling = uniforms, tokenizer, sampling
-        # By rollout: tokens in the cache, tokens sampled, and where its last given tokens end.
-        self._fed, self._sampled, self._own_from = np.zeros((3, len(out.length)), np.int32)
+        """Runs the prompts, one request to a block."""
+        self._model, self._weights = model, weights
+        self._returned: dict[int, tuple[Sample, int]] = {}  # by id(), each with its number
+        self._load(requests)
+        used = np.arange(rows) < np.array([len(r.keys) for r in requests])[:, None]
+        self._ids = np.full((blocks, rows), -1)
+        self._ids[: len(requests)][used] = np.arange(len(self._keys))
+        self._fed = np.zeros(len(self._keys), np.int32)  # tokens that are in the cache
+        prompts = [request.start.prompt for request in requests]
+        prompts += prompts[:1] * (blocks - len(prompts))
+        cache, hidden, lengths = _prefill(model, weights, prompts)
+        uniforms = _uniforms(self._keys, self._span)[self._ids]
+        self._device = decoding.start(model.mesh, cache, hidden, lengths, uniforms, self._ids < 0)
+        # Otherwise all rows advance in step, which is a faster program.
+        if any(r.parent or r.continuations or r.pause_after is not None for r in requests):
+            self._upload()
 
-    @property
-    def rollouts(self) -> np.ndarray:
-        return self._ids[self._ids >= 0]
+    def holds(self, request: Request) -> bool:
+        """Whether a request continues one of the samples that `decode` just returned."""
+        return id(request.parent) in self._returned and request.sampling == self._sampling
 
-    def run(
-        self,
-        rollouts: np.ndarray,
-        most: int | np.ndarray | None = None,
-        pauses: np.ndarray = NO_PAUSES,
-        *,
-        last: bool = False,
-    ) -> None:
-        """Samples each rollout up to a stop, a token in `pauses`, or `most` more tokens.
+    def resume(self, requests: list[Request]) -> None:
+        """Gives each request its parent's row, or copies of it, and lets go of the other rows."""
+        parents = np.array([self._returned[id(r.parent)][1] for r in requests for _ in r.keys])
+        children = np.full((len(self._keys) + 1, np.bincount(parents).max()), -1)
+        order = np.argsort(parents, kind="stable")
+        place = np.arange(len(parents)) - np.searchsorted(parents[order], parents[order])
+        children[parents[order], place] = order
+        (blocks, rows), branches = self._ids.shape, children.shape[1]
+        self._ids, self._fed = children[self._ids].reshape(blocks, -1), self._fed[parents]
+        self._load(requests)
+        if branches > 1:
+            row = np.tile(np.arange(rows, dtype=np.int32).repeat(branches), (blocks, 1))
+            block = np.arange(blocks, dtype=np.int32)
+            self._device = decoding.narrow(self._model.mesh, self._device, block, row)
+        elif self._continuations < 2:
+            self._narrow(self._narrower())
+        self._upload()
 
-        One that only paused has the finish LENGTH. With `last`, no row will go on afterwards.
-        """
-        out, sampling, span = self.out, self._sampling, self._sampling.max_new_tokens
-        rule, strings = sampling.rule(self._tokenizer, pauses), sampling.searched_for
-        piece = LOOK_EVERY if strings else NARROW_FROM if last else span
-        limit = np.zeros_like(out.length)
-        limit[rollouts] = np.minimum(out.length[rollouts] + (span if most is None else most), span)
-        while len(rollouts):
-            given = out.length[rollouts]
-            entropy = self._advance(rollouts, np.minimum(limit, out.length + piece), rule)
-            final = out.tokens[rollouts, out.length[rollouts] - 1]
-            stopped = np.isin(final, sampling.stop_ids(self._tokenizer))
-            out.finish[rollouts] = np.where(stopped, STOP, LENGTH)
+    def decode(self) -> list[Sample]:
+        """Samples until every row has finished or paused."""
+        model, sampling = self._model, self._sampling
+        stop_ids = () if sampling.ignore_stop else model.source.tokenizer.stop_ids
+        strings = () if sampling.ignore_stop else sampling.stop_strings
+        rule = decoding.Rule(
+            temperature=sampling.temperature or 1.0,
+            top_p=sampling.top_p if sampling.top_p < 1 else None,
+            stop_ids=np.array([*stop_ids, *self._pause_at], np.int32),
+            greedy=sampling.temperature == 0,
+        )
+        given, step = self._length.copy(), 0
+        going, matched = self._length < self._limit, np.zeros(len(given), bool)
+        while going.any():
+            live, narrower = (self._ids >= 0) & going[self._ids], 0
+            if not self._continuations:  # finished rows may leave
+                self._ids = np.where(live, self._ids, -1)
+                self._narrow(self._narrower())
+                live, narrower = self._ids >= 0, self._narrower()
+            until = min(step + LOOK_EVERY, self._span) if strings else self._span
+            self._device = decoding.decode(
+                model.network, model.mesh, self._weights, self._device, rule, ~live, until, narrower
+            )
+            at, searched = self._ids[live], self._length.copy()
+            step, going[at] = self._download(live)
             if strings:
-                floor = self._own_from[rollouts]
-                samples.cut_at_strings(out, rollouts, self._tokenizer, strings, given, floor)
-            kept = out.length[rollouts] - given
-            self._sampled[rollouts] += kept
-            weight = kept / self._sampled[rollouts]
-            out.entropy[rollouts] += weight * (entropy - out.entropy[rollouts])
-            self._fed[rollouts] = out.length[rollouts] - 1
-            going = (out.finish[rollouts] == LENGTH) & (out.length[rollouts] < limit[rollouts])
-            rollouts = rollouts[going & ~np.isin(final, pauses)]
-            if last:
-                self.keep(rollouts)
+                matched[at] = self._cut_at_strings(at, searched[at], strings)
+                going &= ~matched
+        return self._samples(given, matched, stop_ids)
 
-    def gave(self, rollouts: np.ndarray) -> None:
-        """Notes that the host has appended tokens to these rollouts in `out`."""
-        self._own_from[rollouts] = self.out.length[rollouts]
+    def _load(self, requests: list[Request]) -> None:
+        first = requests[0]
+        self._sampling, self._span = first.sampling, first.sampling.max_new_tokens
+        self._pause_at, self._continuations = first.pause_at, first.continuations
+        starts, counts = [r.start for r in requests], [len(r.keys) for r in requests]
+        self._keys = [key for request in requests for key in request.keys]
+        self._prompts = [request.start.prompt for request in requests for _ in request.keys]
+        self._tokens, self._logp, self._entropy, self._sampled = (
+            stacked(starts, field, self._span).repeat(counts, axis=0)
+            for field in ("tokens", "logp", "entropy", "sampled")
+        )
+        self._length = np.array([len(start.tokens) for start in starts], np.int32).repeat(counts)
+        more = [self._span if r.pause_after is None else r.pause_after for r in requests]
+        self._limit = np.minimum(self._length + np.repeat(more, counts), self._span).astype(
+            np.int32
+        )
+        self._sampled |= np.arange(self._span) >= self._length[:, None]
 
-    def keep(self, rollouts: np.ndarray) -> None:
-        """Lets go of the other rows, and moves to a narrower program if these fit one."""
-        self._ids = np.where(np.isin(self._ids, rollouts), self._ids, -1)
-        rows = samples.narrower(self._ids, self._sampling.max_new_tokens)
-        if len(rollouts) and samples.fits(self._ids, rows):
-            block, row, self._ids = samples.reblock(self._ids, rows)
-            self._wave = self._regroup(self._wave, block, row)
-
-    def fork(self, branches: int, stride: int) -> None:
-        """Copies each row, with its cache, to the rollouts that follow it `stride` apart."""
-        blocks, rows = self._ids.shape
-        parents = np.repeat(self._ids, branches, axis=1)
-        self._ids = np.where(parents < 0, -1, parents + np.tile(np.arange(branches) * stride, rows))
-        for values in (*self.out, self._fed, self._sampled):
-            values[self.rollouts] = values[parents[parents >= 0]]
-        row = np.tile(np.repeat(np.arange(rows, dtype=np.int32), branches), (blocks, 1))
-        self._wave = self._regroup(self._wave, np.arange(blocks, dtype=np.int32), row)
-
-    def _advance(self, rollouts: np.ndarray, limit: np.ndarray, rule: decoding.Rule) -> np.ndarray:
-        """Decodes into `out`, and returns the mean entropy of each rollout's new tokens."""
-        out, ids, span = self.out, self._ids, self._sampling.max_new_tokens
-        live = np.isin(ids, rollouts)
-        rows = self._wave.rows._replace(
-            uniforms=self._uniforms(ids),
+    def _upload(self) -> None:
+        """Lets each row go at its own pace, from the end of its cache."""
+        ids = self._ids
+        rows = self._device.rows._replace(
+            uniforms=_uniforms(self._keys, self._span)[ids],
             length=np.where(ids < 0, 0, self._fed[ids]),
-            done=~live,
-            tokens=out.tokens[ids],
-            logp=out.logp[ids],
-            entropy=np.zeros(ids.shape, np.float32),
-            given=out.length[ids],
-            limit=limit[ids],
+            done=ids < 0,
+            tokens=self._tokens[ids],
+            logp=self._logp[ids],
+            entropy=self._entropy[ids],
+            given=self._length[ids],
+            limit=self._limit[ids],
         )
-        wave = self._wave._replace(step=np.int32(0), rows=rows)
-        self._wave = self._decode(wave, rule, ~live, span, 0)
-        rows, at = self._wave.rows, ids[live]
-        tokens, logp, length, entropy = (
-            x[live] for x in hosts.fetch((rows.tokens, rows.logp, rows.length, rows.entropy))
+        self._device = self._device._replace(step=np.int32(0), rows=rows)
+
+    def _download(self, live: np.ndarray) -> tuple[int, np.ndarray]:
+        """Copies the live rows to the host. Returns the step, and which of them go on."""
+        rows, at = self._device.rows, self._ids[live]
+        step, tokens, logp, entropy, length, done = hosts.fetch(
+            (self._device.step, rows.tokens, rows.logp, rows.entropy, rows.length, rows.done)
         )
-        mean = np.zeros_like(out.entropy)
-        mean[at] = entropy / (length - out.length[at])
-        out.tokens[at], out.logp[at], out.length[at] = tokens, logp, length
-        return mean[rollouts]
+        self._tokens[at], self._logp[at], self._entropy[at] = (
+            tokens[live],
+            logp[live],
+            entropy[live],
+        )
+        self._length[at] = np.maximum(self._length[at], length[live])  # given ones may be unfed
+        return int(step), ~done[live] & (length[live] < self._span)
+
+    def _cut_at_strings(
+        self, at: np.ndarray, searched: np.ndarray, strings: Sequence[str]
+    ) -> list[bool]:
+        """Ends each row with the token that completes a stop string. Returns which rows did.
+
+        The tokens before `searched` hold no whole one, and given tokens do not count.
+        """
+        own_from = (~self._sampled[at] * np.arange(1, self._span + 1)).max(axis=1)
+        # A token is at least a byte, so a new match starts no further back than this.
+        starts = np.maximum(own_from, searched - max(len(s.encode()) for s in strings) - 1)
+        pairs = list(zip(at, starts, strict=True))
+        tails = [self._tokens[i, start : self._length[i]].tolist() for i, start in pairs]
+        tokenizer = self._model.source.tokenizer
+        hits = _contain(tokenizer, tails, strings)
+        for (i, start), tail in itertools.compress(zip(pairs, tails, strict=True), hits):
+            beginnings = [tail[: n + 1] for n in range(len(tail))]
+            self._length[i] = start + 1 + _contain(tokenizer, beginnings, strings).index(True)
+        return hits
+
+    def _samples(
+        self, given: np.ndarray, matched: np.ndarray, stop_ids: Sequence[int]
+    ) -> list[Sample]:
+        length, grew = self._length, self._length > given
+        self._fed = np.where(grew, length - 1, self._fed)
+        stopped = grew & np.isin(self._tokens[np.arange(len(length)), length - 1], stop_ids)
+        reasons = [matched, stopped, length == self._span]
+        finish = np.select(reasons, ["stop_string", "stop", "length"], "paused").tolist()
+        arrays = self._tokens, self._logp, self._entropy, self._sampled
+        rows = zip(self._keys, self._prompts, length.tolist(), finish, *arrays, strict=True)
+        samples = [
+            Sample(key, prompt, tokens[:n], logp[:n], entropy[:n], sampled[:n], why)
+            for key, prompt, n, why, tokens, logp, entropy, sampled in rows
+        ]
+        kept = samples if self._continuations else []
+        self._returned = {id(sample): (sample, number) for number, sample in enumerate(kept)}
+        return samples
+
+    def _narrower(self) -> int:
+        """The rows of a block in the next narrower program, or 0 if there is none.
+
+        A quarter as many. On one CPU it is half, since time there follows the rows down to about
+        16, and there is the memory to copy half a wave.
+        """
+        by_halves = sharding.is_one_cpu(self._model.mesh) and not self._continuations
+        divisor = 2 if by_halves and self._ids.size > 16 else 4
+        return self._ids.shape[1] // divisor if self._span >= NARROW_FROM else 0
+
+    def _narrow(self, rows: int) -> None:
+        """Regroups the rows that are in use as blocks of `rows`, if they fit."""
+        ids = self._ids
+        if not rows or np.sum(-(-(ids >= 0).sum(axis=1) // rows)) > len(ids):
+            return
+        block, row = np.zeros(len(ids), np.int32), np.zeros((len(ids), rows), np.int32)
+        self._ids = np.full((len(ids), rows), -1)
+        parts = (
+            (old, used[first : first + rows])
+            for old, used in enumerate(np.flatnonzero(line >= 0) for line in ids)
+            for first in range(0, len(used), rows)
+        )
+        for new, (old, used) in enumerate(parts):
+            block[new], row[new, : len(used)], self._ids[new, : len(used)] = (
+                old,
+                used,
+                ids[old, used],
+            )
+        self._device = decoding.narrow(self._model.mesh, self._device, block, row)
+
+
+def prompt_width(longest: int) -> int:
+    return -(-longest // 8) * 8 if longest <= 32 else prefixes.power_of_two(longest)
+
+
+def _prefill(
+    model: Model, weights: Weights, prompts: Sequence[np.ndarray]
+) -> tuple[KeysValues, jax.Array, np.ndarray]:
+    lengths = np.array([len(prompt) for prompt in prompts], np.int32)
+    longest = prompt_width(int(lengths.max()))
+    shards = np.split(prefixes.padded(prompts, longest), sharding.row_shards(model.mesh))
+    parts = [prefixes.sort(shard) for shard in shards]
+    width = prefixes.row_width(max(part.size() for part in parts))
+    nodes, node_of = [], []
+    for part in parts:
+        flat, index = part.flatten(width)
+        columns = np.minimum(np.arange(longest), part.length[:, None] - 1)
+        nodes.append(flat)
+        node_of.append(np.take_along_axis(index, columns, 1)[np.argsort(part.order)])
+    packed = np.stack(nodes), np.stack(node_of).astype(np.int32)
+    depth = prefixes.depth_bound(longest, width)
+    return *decoding.prefill(model.network, model.mesh, weights, *packed, depth), lengths
+
+
+def _uniforms(keys: Sequence[Key], span: int) -> np.ndarray:
+    """[n, span, 2] random numbers. A key's last number picks a stretch of the others' stream."""
+    parts = []
+    for (stream, _), together in itertools.groupby(keys, lambda key: (key[:-1], key[-1] // 256)):
+        stretches = np.array([key[-1] for key in together])
+        first, bits = int(stretches.min()), np.random.PCG64(list(stream))
+        shape = (stretches.max() - first + 1, span, 2)
+        drawn = np.random.Generator(bits.advance(first * span)).random(shape, np.float32)
+        parts.append(drawn[stretches - first])
+    return np.concatenate(parts)
+
+
+def _contain(tokenizer: Tokenizer, tokens: list[list[int]], strings: Sequence[str]) -> list[bool]:
+    return [any(string in text for string in strings) for text in tokenizer.decode(tokens)]

@@ -33,11 +33,12 @@ def sgd(
 OPTIMIZERS: dict[str, Callable[..., Any]] = {"adamw": adamw, "sgd": sgd}
 # These treat every entry alone, so they can update all the layers' matrices as one stacked array.
 ELEMENTWISE = (adamw, sgd)
+_OURS = ("learning_rate", "weight_decay")
 
 
 @functools.cache
 def from_optax(name: str) -> Callable[..., Any] | None:
-    """Optax's optimizer of that name, if there is one, set to decay only matrices."""
+    """Optax's optimizer of that name, if there is one. It takes `optimizer.weight_decay`."""
     make = getattr(optax, name, None) or getattr(optax.contrib, name, None)
     parameters = inspect.signature(make).parameters if inspect.isfunction(make) else {}
     if make is None or "learning_rate" not in parameters:
@@ -47,7 +48,15 @@ def from_optax(name: str) -> Callable[..., Any] | None:
         "weight_decay_mask": _matrices,
         "muon_weight_dimension_numbers": _hidden_matrices,
     }
-    return functools.partial(make, **{key: masks[key] for key in masks.keys() & parameters})
+    optimizer = functools.partial(make, **{key: masks[key] for key in masks.keys() & parameters})
+    # Without a default, a parameter names a setting and is no option.
+    named = [
+        p.replace(kind=p.KEYWORD_ONLY, default=p.empty if p.name in _OURS else p.default)
+        for p in inspect.signature(optimizer).parameters.values()
+        if p.kind is not p.VAR_KEYWORD
+    ]
+    vars(optimizer)["__signature__"] = inspect.Signature(named)
+    return optimizer
 
 
 def _matrices(params: Any) -> Any:

@@ -1,7 +1,7 @@
 """The model's log-probabilities and values of packed completions."""
 
-import functools
-from collections.abc import Callable
+from collections.abc import Iterable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ from grpo_jax.models.attention import take_rows
 from grpo_jax.models.logits import token_logp
 from grpo_jax.models.packing import Microbatch, Packed
 from grpo_jax.models.transformer import KeysValues, Transformer, Weights, forward, output_matrix
+from grpo_jax.programs import program
 
 
 def run_trees(
@@ -57,7 +58,7 @@ def completion_logp(
     return take_rows(logp, packed.edge_of), take_rows(entropy, packed.edge_of)
 
 
-@functools.partial(jax.jit, static_argnames="model")
+@program("log-probs", static_argnames="model")
 def slot_logp(
     model: Transformer, weights: Weights, packed: Packed, temperature: float
 ) -> jax.Array:
@@ -65,36 +66,21 @@ def slot_logp(
     return completion_logp(model, weights, packed, temperature)[0]
 
 
-def batch_logp(
-    model: Transformer,
-    weights: Weights,
-    microbatches: list[Microbatch],
-    mask: np.ndarray,
-    temperature: float,
-) -> np.ndarray:
-    """Log-probabilities[R, T] of the tokens that were packed under `mask`, and zero elsewhere."""
-    return _by_rollout(lambda p: slot_logp(model, weights, p, temperature), microbatches, mask)
-
-
-@functools.partial(jax.jit, static_argnames="model")
-def slot_values(model: Transformer, weights: Weights, packed: Packed) -> jax.Array:
+def values(model: Transformer, weights: Weights, packed: Packed) -> jax.Array:
     """The scalar head's output[D, S, T] on the text before each completion token."""
     hidden, _ = run_trees(model, weights, jnp.asarray(packed.nodes), packed.depth)
     values = jnp.sum(hidden * weights["head"]["scale"], axis=-1) + weights["head"]["bias"]
     return take_rows(take_rows(values, packed.edges[:, 0]), packed.edge_of)
 
 
-def batch_values(
-    model: Transformer, weights: Weights, microbatches: list[Microbatch], mask: np.ndarray
-) -> np.ndarray:
-    """As `batch_logp`, for the scalar head."""
-    return _by_rollout(functools.partial(slot_values, model, weights), microbatches, mask)
+slot_values = program("values", static_argnames="model")(values)
 
 
-def _by_rollout(
-    program: Callable[[Packed], jax.Array], microbatches: list[Microbatch], mask: np.ndarray
+def by_rollout(
+    microbatches: list[Microbatch], slots: Iterable[Any], mask: np.ndarray
 ) -> np.ndarray:
+    """Each microbatch's results[D, S, T] as one array[R, T], with zeros outside `mask`."""
     values = np.zeros(mask.shape, np.float32)
-    for micro in microbatches:
-        micro.scatter(np.asarray(hosts.fetch(program(micro.packed))), values)
+    for micro, results in zip(microbatches, slots, strict=True):
+        micro.scatter(np.asarray(hosts.fetch(results)), values)
     return np.where(mask, values, 0)

@@ -101,13 +101,13 @@ def weight_shardings(tree: Any, mesh: Mesh, *, decoding: bool = False) -> Any:
 
     def sharding(path: tuple[Any, ...], leaf: Any) -> NamedSharding:
         names = [getattr(key, "key", None) for key in path]
-        if leaf.ndim == 0:
+        if leaf.ndim == 0 or not path:
             return NamedSharding(mesh, PartitionSpec())
         if names[-1] in ("scale", "bias"):
             wanted = table["vector"]
         else:
             wanted = table["contracts" if {"o_proj", "down_proj"} & set(names) else "expands"]
-        wanted = (None,) * (leaf.ndim - len(wanted)) + wanted
+        wanted = ((None,) * leaf.ndim + wanted)[-leaf.ndim :]
         spec = [a if divides(a, n) else None for a, n in zip(wanted, leaf.shape, strict=True)]
         return NamedSharding(mesh, PartitionSpec(*spec))
 

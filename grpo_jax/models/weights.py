@@ -19,6 +19,7 @@ from grpo_jax.models.precision import stored
 from grpo_jax.models.sharding import constrained, is_one_cpu, placed, weight_shardings
 from grpo_jax.models.source import ModelSource
 from grpo_jax.models.transformer import SAME_INPUT, Weights, parameter_shapes
+from grpo_jax.programs import program
 
 Name = tuple[str, ...]
 Index = tuple[slice, ...]
@@ -106,7 +107,7 @@ def read_head(source: ModelSource) -> tuple[Any, int]:
         return {name: signs @ x.astype(np.float32) for name, x in head.items()}, shape[0]
 
 
-@functools.partial(jax.jit, static_argnames=("dtype", "mesh", "decoding"))
+@program("copy", static_argnames=("dtype", "mesh", "decoding"))
 def frozen(weights: Any, dtype: str, mesh: Mesh, decoding: bool = False) -> Any:
     """A copy in its own buffers, with matrices in the compute type. It gives the same results."""
 
@@ -114,6 +115,17 @@ def frozen(weights: Any, dtype: str, mesh: Mesh, decoding: bool = False) -> Any:
         return jnp.copy(stored(x, dtype) if path[-1].key in _MATRICES else x)
 
     return constrained(jax.tree.map_with_path(copy, weights), mesh, decoding=decoding)
+
+
+def for_sampling(weights: Weights, dtype: str, mesh: Mesh) -> Weights:
+    """A policy as the engine wants it. Under LoRA, a base that already is so is not copied."""
+    if "lora" not in weights:
+        return for_decoding(weights, dtype, mesh)
+    base = {"params": weights["params"]}
+    wanted = jax.tree.leaves(weight_shardings(base, mesh, decoding=True))
+    pairs = zip(jax.tree.leaves(base), wanted, strict=True)
+    in_place = base if all(x.sharding.is_equivalent_to(s, x.ndim) for x, s in pairs) else {}
+    return in_place | frozen({k: weights[k] for k in weights.keys() - in_place}, dtype, mesh, True)
 
 
 def for_decoding(weights: Weights, dtype: str, mesh: Mesh) -> Weights:
@@ -129,7 +141,7 @@ def for_decoding(weights: Weights, dtype: str, mesh: Mesh) -> Weights:
     return {"params": params, "unstacked": dict(by_name)}
 
 
-@functools.partial(jax.jit, static_argnames="dtype")
+@program("copy", static_argnames="dtype")
 def _layer(stacks: list[list[jax.Array]], index: int, dtype: str) -> list[jax.Array]:
     return [stored(jnp.concatenate([x[index] for x in same]), dtype) for same in stacks]
 

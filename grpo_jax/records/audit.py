@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from grpo_jax.errors import UsageError
 from grpo_jax.records import chunks, files
-from grpo_jax.records.batch import Batch
+from grpo_jax.records.batch import Record
 
 # A chunk ends once it reaches any of these.
 _SECONDS, _ROLLOUTS, _TOKENS = 5.0, 1 << 14, 1 << 21
@@ -43,25 +43,27 @@ class AuditWriter:
             _rewind(directory, step)
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "audit")
         self._writing: concurrent.futures.Future[None] | None = None
-        self._pending: list[tuple[int, Batch]] = []
+        self._pending: list[tuple[int, Record]] = []
         self._rollouts = self._tokens = 0
         self._since = time.monotonic()
 
-    def add(self, step: int, batch: Batch) -> None:
-        """Takes the next step's batch, which must not change afterwards."""
+    def add(self, step: int, record: Record) -> None:
+        """Takes the next step's record, which must not change afterwards."""
         if self._writing and self._writing.done():
             self._writing.result()
-        if self._pending and chunks.layout(batch) != chunks.layout(self._pending[0][1]):
+        if self._pending and chunks.layout(record) != chunks.layout(self._pending[0][1]):
             self._hand_over()
-        self._pending.append((step, batch))
-        self._rollouts += len(batch.group)
-        self._tokens += batch.tokens.size + sum(map(len, batch.prompt_tokens))
+        self._pending.append((step, record))
+        self._rollouts += len(record.batch.rollouts.group)
+        self._tokens += record.batch.rollouts.tokens.size + sum(
+            map(len, record.batch.prompts.tokens)
+        )
         full = self._rollouts >= _ROLLOUTS or self._tokens >= _TOKENS
         if full or time.monotonic() - self._since >= _SECONDS:
             self._hand_over()
 
     def flush(self) -> None:
-        """Returns once every batch is on disk."""
+        """Returns once every record is on disk."""
         self._hand_over()
         self._wait()
 
@@ -92,10 +94,10 @@ def recorded_steps(directory: Path) -> list[int]:
     return sorted({s for chunk in _list(directory) for s in range(chunk.first, chunk.last + 1)})
 
 
-def read_batches(
+def read_records(
     directory: Path, *, steps: Collection[int] | None = None, problems: list[str] | None = None
-) -> Iterator[tuple[int, Batch]]:
-    """Yields steps with their batches, in order, holding one chunk at a time.
+) -> Iterator[tuple[int, Record]]:
+    """Yields steps with their records, in order, holding one chunk at a time.
 
     Args:
       directory: A run's `audit/`.
@@ -110,12 +112,12 @@ def read_batches(
         try:
             if chunk.first <= reached:
                 raise ValueError(f"another chunk also holds step {chunk.first}")
-            batches = _read(chunk, wanted)
+            records = _read(chunk, wanted)
         except (OSError, ValueError) as error:
             problems.append(f"{chunk.path} (steps {chunk.first} to {chunk.last}): {error}")
             continue
         reached = chunk.last
-        yield from batches
+        yield from records
 
 
 def _list(directory: Path) -> list[_Chunk]:
@@ -127,20 +129,20 @@ def _checksum(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:16]
 
 
-def _write(directory: Path, batches: Sequence[tuple[int, Batch]]) -> None:
-    content = chunks.encode(batches)
-    name = f"{batches[0][0]:08d}-{batches[-1][0]:08d}.{_checksum(content)}.parquet"
+def _write(directory: Path, records: Sequence[tuple[int, Record]]) -> None:
+    content = chunks.encode(records)
+    name = f"{records[0][0]:08d}-{records[-1][0]:08d}.{_checksum(content)}.parquet"
     files.write_whole(directory / name, content)
 
 
-def _read(chunk: _Chunk, steps: Collection[int] | None) -> list[tuple[int, Batch]]:
+def _read(chunk: _Chunk, steps: Collection[int] | None) -> list[tuple[int, Record]]:
     content = chunk.path.read_bytes()
     if _checksum(content) != chunk.checksum:
         raise ValueError("damaged or changed: its checksum does not match")
-    batches = chunks.decode(content, steps)
-    if not all(chunk.first <= step <= chunk.last for step, _ in batches):
+    records = chunks.decode(content, steps)
+    if not all(chunk.first <= step <= chunk.last for step, _ in records):
         raise ValueError("it holds other steps than its name says")
-    return batches
+    return records
 
 
 def _rewind(directory: Path, step: int) -> None:

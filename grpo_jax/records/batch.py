@@ -1,91 +1,51 @@
-"""The one batch type: what a step sampled, as the trainer uses it and as the audit stores it."""
+"""What each stage of a step makes: prompts, rollouts, rewards, a selection and credit.
 
-import dataclasses
+There are B groups with R rollouts between them, each padded with zeros to T tokens. Groups may be
+uneven. Strings and ragged values are object arrays. A field that may be None belongs to one method.
+"""
+
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 # What was done with a group: trained on, dropped as flat, or not needed to fill the batch.
 ACCEPTED, FLAT, SURPLUS = "accepted", "flat", "surplus"
 
-_PER_GROUP = {"axis": "group"}
-_PER_ROLLOUT = {"axis": "rollout"}
+
+class Prompts(NamedTuple):
+    """One entry for each group."""
+
+    id: np.ndarray
+    text: np.ndarray
+    tokens: np.ndarray
+    task: np.ndarray
+    slice: np.ndarray
+
+    def slice_names(self, *, mixed: bool) -> np.ndarray:
+        """What results are broken down by. In a mix of tasks, it starts with the task."""
+        if not mixed:
+            return self.slice
+        pairs = zip(self.task, self.slice, strict=True)
+        return objects([f"{task}/{name}" if name else task for task, name in pairs])
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Batch:
-    """B groups with R rollouts between them, each padded with zeros to T tokens.
+class Rollouts(NamedTuple):
+    """What was sampled, sorted by group."""
 
-    Groups may be uneven. Rollouts name their group and are sorted by it. Those with a common
-    prefix, be it only the prompt, form a tree, which the layout for the device finds from the
-    tokens themselves. Strings and ragged values are object arrays. The fields that may be None
-    belong to one method each.
-
-    Attributes:
-      components: Names of the K reward components.
-      weights: [B, K] each component's weight for the group's task.
-      correctness: [B] the component that says whether an answer is right.
-      outcome: [B] ACCEPTED, FLAT or SURPLUS.
-      round: [R] the sampling round within the step, from 0.
-      answer: [R] the final answer in canonical form, or None.
-      tokens: [R, T] the completion, with its stop token.
-      mask: [R, T] tokens that are trained on, if the group is accepted.
-      old_logp: [R, T] the sampler's log-probabilities.
-      entropy: [R] the sampler's mean entropy per token.
-      finish: [R] why the rollout ended: stop, length or stop_string; or an episode's done,
-        turns or error.
-      rewards: [R, K] raw, in float32; NaN means unscored.
-      reward: [R] shaped.
-      advantage: [R], or [R, T] when it differs by token; zero in discarded groups.
-      extra: [R] a JSON object of what reward functions passed to `log_extra`, or None.
-      rescored: [R, K] a second scoring, to measure a judge's noise.
-      ref_logp: [R, T] under the reference, when KL is charged in the reward.
-      observed: [R, T] in episodes, the tokens that the environment wrote.
-      turns: [R] in episodes, the model's turns; `malformed` of them were not understood.
-      level: [R, T] in a tree, how many forks lie before each token.
-      step_rewards: [R, T] a step's score on its last token, and NaN on the other tokens.
-      values: [R, T] the critic's, before its update; `returns` are its targets.
-    """
-
-    components: tuple[str, ...]
-
-    prompt_id: np.ndarray = dataclasses.field(metadata=_PER_GROUP)
-    prompt: np.ndarray = dataclasses.field(metadata=_PER_GROUP)
-    prompt_tokens: np.ndarray = dataclasses.field(metadata=_PER_GROUP)
-    task: np.ndarray = dataclasses.field(metadata=_PER_GROUP)
-    slice: np.ndarray = dataclasses.field(metadata=_PER_GROUP)
-    weights: np.ndarray = dataclasses.field(metadata=_PER_GROUP)
-    correctness: np.ndarray = dataclasses.field(metadata=_PER_GROUP)
-    outcome: np.ndarray = dataclasses.field(metadata=_PER_GROUP)
-
-    group: np.ndarray = dataclasses.field(metadata=_PER_ROLLOUT)
-    round: np.ndarray = dataclasses.field(metadata=_PER_ROLLOUT)
-    text: np.ndarray = dataclasses.field(metadata=_PER_ROLLOUT)
-    answer: np.ndarray = dataclasses.field(metadata=_PER_ROLLOUT)
-    tokens: np.ndarray = dataclasses.field(metadata=_PER_ROLLOUT)
-    length: np.ndarray = dataclasses.field(metadata=_PER_ROLLOUT)
-    mask: np.ndarray = dataclasses.field(metadata=_PER_ROLLOUT)
-    old_logp: np.ndarray = dataclasses.field(metadata=_PER_ROLLOUT)
-    entropy: np.ndarray = dataclasses.field(metadata=_PER_ROLLOUT)
-    finish: np.ndarray = dataclasses.field(metadata=_PER_ROLLOUT)
-    rewards: np.ndarray = dataclasses.field(metadata=_PER_ROLLOUT)
-    reward: np.ndarray = dataclasses.field(metadata=_PER_ROLLOUT)
-    advantage: np.ndarray = dataclasses.field(metadata=_PER_ROLLOUT)
-    extra: np.ndarray = dataclasses.field(metadata=_PER_ROLLOUT)
-    rescored: np.ndarray | None = dataclasses.field(default=None, metadata=_PER_ROLLOUT)
-    ref_logp: np.ndarray | None = dataclasses.field(default=None, metadata=_PER_ROLLOUT)
-    observed: np.ndarray | None = dataclasses.field(default=None, metadata=_PER_ROLLOUT)
-    turns: np.ndarray | None = dataclasses.field(default=None, metadata=_PER_ROLLOUT)
-    malformed: np.ndarray | None = dataclasses.field(default=None, metadata=_PER_ROLLOUT)
-    level: np.ndarray | None = dataclasses.field(default=None, metadata=_PER_ROLLOUT)
-    step_rewards: np.ndarray | None = dataclasses.field(default=None, metadata=_PER_ROLLOUT)
-    values: np.ndarray | None = dataclasses.field(default=None, metadata=_PER_ROLLOUT)
-    returns: np.ndarray | None = dataclasses.field(default=None, metadata=_PER_ROLLOUT)
-
-    @property
-    def accepted(self) -> np.ndarray:
-        return self.outcome == ACCEPTED
+    group: np.ndarray  # [R]
+    round: np.ndarray  # [R] the sampling round within the step, from 0
+    text: np.ndarray  # [R]
+    tokens: np.ndarray  # [R, T] with the stop token
+    length: np.ndarray  # [R]
+    finish: np.ndarray  # [R] stop, length or stop_string; or an episode's done, turns or error
+    sampler_logp: np.ndarray  # [R, T]
+    entropy: np.ndarray  # [R] the sampler's, averaged over the tokens
+    token_entropy: np.ndarray | None = None  # [R, T] kept if the estimator names it
+    observed: np.ndarray | None = None  # [R, T] in episodes, the tokens that the environment wrote
+    turns: np.ndarray | None = None  # [R] in episodes, the model's turns
+    malformed: np.ndarray | None = None  # [R] those that the environment did not understand
+    level: np.ndarray | None = None  # [R, T] in a tree, how many forks lie before each token
 
     @property
     def sampled(self) -> np.ndarray:
@@ -98,52 +58,105 @@ class Batch:
         """[R] how many tokens the model chose."""
         return self.length if self.observed is None else self.length - self.observed.sum(axis=1)
 
+    def varies(self, values: np.ndarray) -> np.ndarray:
+        """[B] whether a group's scored values[R] differ: whether it can teach anything."""
+        starts = np.searchsorted(self.group, np.arange(self.group[-1] + 1))
+        return np.fmax.reduceat(values, starts) > np.fmin.reduceat(values, starts)
+
+
+class Rewards(NamedTuple):
+    """What the K reward functions made of each rollout. NaN means unscored."""
+
+    components: np.ndarray  # [R, K] raw
+    weights: np.ndarray  # [R, K] those of the rollout's task
+    correctness: np.ndarray  # [R] which component says whether the answer is right
+    answer: np.ndarray  # [R] the final answer in canonical form, or None
+    extra: np.ndarray  # [R] a JSON object of what was passed to `log_extra`, or None
+    rescored: np.ndarray | None = None  # [R, K] a second scoring, to measure a judge's noise
+    step_rewards: np.ndarray | None = None  # [R, T] on each step's last token, and NaN elsewhere
+
     @property
     def score(self) -> np.ndarray:
         """[R] the raw correctness component."""
-        return self.rewards[np.arange(len(self.group)), self.correctness[self.group]]
+        return self.components[np.arange(len(self.correctness)), self.correctness]
 
-    def slice_names(self, *, mixed: bool) -> np.ndarray:
-        """[B] what results are broken down by. In a mix of tasks, it starts with the task."""
-        if not mixed:
-            return self.slice
-        pairs = zip(self.task, self.slice, strict=True)
-        return objects([f"{task}/{name}" if name else task for task, name in pairs])
 
-    def varies(self, values: np.ndarray) -> np.ndarray:
-        """[B] whether a group's scored values[R] differ: whether it can teach anything."""
-        starts = np.searchsorted(self.group, np.arange(len(self.outcome)))
-        return np.fmax.reduceat(values, starts) > np.fmin.reduceat(values, starts)
+class Batch(NamedTuple):
+    """Groups that have been sampled and scored."""
 
-    def replace(self, **fields: Any) -> "Batch":
-        return dataclasses.replace(self, **fields)
+    reward_names: tuple[str, ...]
+    prompts: Prompts
+    rollouts: Rollouts
+    rewards: Rewards
 
     def select(self, groups: np.ndarray) -> "Batch":
         """The groups where the boolean groups[B] is true, numbered from 0 again."""
-        if groups.all():
-            return self
-        rollouts = groups[self.group]
-        fields = {name: values[groups] for name, values in self._along("group").items()}
-        fields |= {name: values[rollouts] for name, values in self._along("rollout").items()}
-        return self.replace(**fields | {"group": (np.cumsum(groups) - 1)[fields["group"]]})
+        rows = groups[self.rollouts.group]
+        numbered = self.rollouts._replace(group=(np.cumsum(groups) - 1)[self.rollouts.group])
+        parts = take(self.prompts, groups), take(numbered, rows), take(self.rewards, rows)
+        return Batch(self.reward_names, *parts)
 
     def with_groups(self, other: "Batch") -> "Batch":
         """Appends the groups of another batch."""
-        theirs = other._along("group")
-        fields = {k: np.concatenate([v, theirs[k]]) for k, v in self._along("group").items()}
-        numbers = len(self.outcome) + np.arange(len(other.outcome))
-        return self.replace(**fields).with_rollouts(other, numbers)
+        numbers = len(self.prompts.id) + np.arange(len(other.prompts.id))
+        more = self._replace(prompts=_joined(self.prompts, other.prompts))
+        return more.with_rollouts(other, numbers)
 
     def with_rollouts(self, other: "Batch", groups: np.ndarray) -> "Batch":
         """Adds the rollouts of the other batch's group i to this one's group groups[i]."""
-        theirs = other._along("rollout") | {"group": groups[other.group]}
-        fields = {k: np.concatenate([v, theirs[k]]) for k, v in self._along("rollout").items()}
-        order = np.argsort(fields["group"], kind="stable")
-        return self.replace(**{name: values[order] for name, values in fields.items()})
+        theirs = other.rollouts._replace(group=groups[other.rollouts.group])
+        rollouts, rewards = _joined(self.rollouts, theirs), _joined(self.rewards, other.rewards)
+        order = np.argsort(rollouts.group, kind="stable")
+        return self._replace(rollouts=take(rollouts, order), rewards=take(rewards, order))
 
-    def _along(self, axis: str) -> dict[str, np.ndarray]:
-        names = (f.name for f in dataclasses.fields(self) if f.metadata.get("axis") == axis)
-        return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
+
+class Selection(NamedTuple):
+    """Which groups are trained on, and with what reward."""
+
+    reward: np.ndarray  # [R] weighted and shaped
+    outcome: np.ndarray  # [B] ACCEPTED, FLAT or SURPLUS
+
+    @property
+    def accepted(self) -> np.ndarray:
+        return self.outcome == ACCEPTED
+
+
+class Predictions(NamedTuple):
+    """Forward passes[R, T] over the accepted groups, made only if the advantages need them."""
+
+    old_logp: np.ndarray | None = None
+    ref_logp: np.ndarray | None = None
+    values: np.ndarray | None = None
+
+
+class Credit(NamedTuple):
+    """What the update trains on."""
+
+    advantage: np.ndarray  # [R], or [R, T] when it differs by token; zero in discarded groups
+    mask: np.ndarray  # [R, T] tokens that are trained on, if the group is accepted
+    returns: np.ndarray | None = None  # [R, T] the critic's targets
+
+
+class Record(NamedTuple):
+    """A whole step, as the audit stores it."""
+
+    batch: Batch
+    selection: Selection
+    predictions: Predictions
+    credit: Credit
+
+
+Part = TypeVar("Part", Prompts, Rollouts, Rewards, Predictions, Credit)
+
+
+def take(part: Part, index: np.ndarray) -> Part:
+    """Indexes every array of a part."""
+    return part._make(None if values is None else values[index] for values in part)
+
+
+def _joined(first: Part, second: Part) -> Part:
+    pairs = zip(first, second, strict=True)
+    return first._make(None if a is None or b is None else np.concatenate([a, b]) for a, b in pairs)
 
 
 def objects(values: Sequence[Any]) -> np.ndarray:

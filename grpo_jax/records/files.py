@@ -22,6 +22,11 @@ def to_json(value: Any, indent: int | None = None, default: Any = None) -> str:
     return json.dumps(_plain(value), indent=indent, allow_nan=False, default=default)
 
 
+def as_json(value: Any) -> Any:
+    """A copy of a value, as it reads back from a file."""
+    return json.loads(to_json(value))
+
+
 def _plain(value: Any) -> Any:
     if isinstance(value, float):
         return float(value) if math.isfinite(value) else None

@@ -8,9 +8,9 @@ from typing import Any, Literal
 from grpo_jax.errors import UsageError
 from grpo_jax.records import files
 
-Log = Literal["metrics", "eval", "validation"]
+Log = Literal["metrics", "eval", "validation", "warm_start"]
 Line = dict[str, Any]
-LOGS: tuple[Log, ...] = ("metrics", "eval", "validation")
+LOGS: tuple[Log, ...] = ("metrics", "eval", "validation")  # those that count training steps
 
 
 class RunDirectory:
@@ -78,6 +78,8 @@ class RunDirectory:
             if kept < len(texts):
                 with files.writing(path):
                     os.truncate(path, sum(map(len, texts[:kept])))
+        if step < 0:
+            self.log_path("warm_start").unlink(missing_ok=True)
         for partial in self.path.glob(f"*{files.PARTIAL}"):
             partial.unlink()
 
@@ -86,6 +88,20 @@ class RunDirectory:
         names = ["summary.json", "sweep.json", "checkpoints", "audit"]
         names += [self.log_path(log).name for log in LOGS]
         return [name for name in names if (self.path / name).exists()]
+
+
+def code_at(document: dict[str, Any], step: int) -> dict[str, Any]:
+    """The fingerprints of the code that made a step, which a resumed run may have changed since."""
+    code = document.get("code", {})
+    for change in reversed(document.get("changes", [])):
+        if change["what"] == "code" and change["after_step"] >= step:
+            code = change["from"]
+    return code
+
+
+def first_format(document: dict[str, Any] | None) -> int:
+    """The format of the release that began a run. Its settings resolve as they did then."""
+    return document.get("first_format", 1) if document else files.FORMAT_VERSION
 
 
 def _parse(text: bytes) -> Line | None:

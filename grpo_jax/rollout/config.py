@@ -2,9 +2,14 @@
 
 import dataclasses
 
+from grpo_jax.engine.requests import Sampling
 from grpo_jax.errors import UsageError
-from grpo_jax.rollout.samples import Sampling
-from grpo_jax.settings import Settings, setting
+from grpo_jax.settings import Needs, Settings, setting
+
+_STEPPED: Needs = (
+    lambda run: run.tree.depth or run.process.rewards,
+    "without tree.depth or process.rewards",
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,11 +31,24 @@ class RolloutConfig(Settings):
         "reward",
         "Judge flatness on the shaped reward, or on the first raw component.",
         choices=("reward", "correctness"),
+        needs=(lambda run: run.rollout.flat_groups != "keep", "while flat groups are kept"),
     )
-    max_rounds: int = setting(4, "The most sampling rounds in a step.", least=1)
+    max_rounds: int = setting(
+        4,
+        "The most sampling rounds in a step.",
+        least=1,
+        needs=(
+            lambda run: run.rollout.flat_groups in ("resample", "extend"),
+            "unless rollout.flat_groups is resample or extend",
+        ),
+    )
     staleness: int = setting(0, "Sample with the weights of so many steps ago.", least=0)
-    step_delimiter: str = setting("\n", "A token that holds this text ends a reasoning step.")
-    step_tokens: int = setting(0, "A step also ends after so many tokens; 0 never.", least=0)
+    step_delimiter: str = setting(
+        "\n", "A token that holds this text ends a reasoning step.", needs=_STEPPED
+    )
+    step_tokens: int = setting(
+        0, "A step also ends after so many tokens; 0 never.", least=0, needs=_STEPPED
+    )
     score_twice: bool = setting(False, "Score every rollout again, to measure a judge's noise.")
     wave_size: int | None = setting(
         None, "The most rollouts decoded at once; unset fits them to memory.", least=1
@@ -41,8 +59,7 @@ class RolloutConfig(Settings):
         for name in ("temperature", "top_p"):
             if getattr(self, name) == 0:
                 raise UsageError(f"{name} must be above 0, or a group's rollouts are all the same")
-        if not all(self.stop_strings):
-            raise UsageError("stop_strings must not hold an empty string")
+        _ = self.sampling
 
     @property
     def sampling(self) -> Sampling:

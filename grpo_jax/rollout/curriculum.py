@@ -26,12 +26,22 @@ class CurriculumConfig(Settings):
         0.0, "At 1, a prompt of pass rate p is taken with chance 4p(1 − p).", least=0, most=1
     )
     revisit: float = setting(
-        0.1, "The least chance that a prompt is taken when its turn comes.", least=0, most=1
+        0.1,
+        "The least chance that a prompt is taken when its turn comes.",
+        least=0,
+        most=1,
+        needs=(
+            lambda run: run.curriculum.retire_after or run.curriculum.favor_middle,
+            "without curriculum.retire_after or favor_middle",
+        ),
+    )
+    retire_above: float | None = setting(
+        None, "A prompt whose pass rate reaches this never returns.", above=0, most=1
     )
 
     @property
     def active(self) -> bool:
-        return bool(self.retire_after or self.favor_middle)
+        return bool(self.retire_after or self.favor_middle or self.retire_above)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,7 +67,8 @@ class Curriculum:
             elif (passed := passed + 1) > patience:
                 raise UsageError(
                     f"the curriculum has run out of prompts: each of the {len(self.history):,} "
-                    "is always solved or never solved. Set a higher curriculum.revisit"
+                    "is always solved or never solved. Set a higher curriculum.revisit, or "
+                    "unset curriculum.retire_above"
                 )
             position += 1
         return taken, position
@@ -66,6 +77,8 @@ class Curriculum:
         if prompt_id not in self.history:
             return 1.0
         rate, streak = self.history[prompt_id]
+        if rate >= (self.config.retire_above or np.inf):
+            return 0.0
         wanted = 1 - self.config.favor_middle * (1 - 4 * rate * (1 - rate))
         return max(self.config.revisit, 0.0 if self._retires(streak) else wanted)
 
@@ -73,21 +86,24 @@ class Curriculum:
         """Learns from every sampled group, and returns figures for the step's log."""
         if not self.config.active:
             return {}
-        solved = np.bincount(batch.group, batch.score >= success).tolist()
-        tried = np.bincount(batch.group, ~np.isnan(batch.score)).tolist()
-        flat = (~batch.varies(batch.score)).tolist()  # graded failures can still teach
-        for prompt_id, right, count, same in zip(batch.prompt_id, solved, tried, flat, strict=True):
+        group, score = batch.rollouts.group, batch.rewards.score
+        solved = np.bincount(group, score >= success).tolist()
+        tried = np.bincount(group, ~np.isnan(score)).tolist()
+        flat = (~batch.rollouts.varies(score)).tolist()  # graded failures can still teach
+        for prompt_id, right, count, same in zip(
+            batch.prompts.id, solved, tried, flat, strict=True
+        ):
             if count:
                 rate, streak = self.history.get(prompt_id, (right / count, 0))
                 sign = same * (1 if right else -1)
                 streak = sign + (streak if sign * streak > 0 else 0)
                 self.history[prompt_id] = [rate + _LATEST * (right / count - rate), streak]
-        streaks = np.array([streak for _, streak in self.history.values()])
-        retired = streaks[self._retires(streaks)]
+        rates, streaks = np.array(list(self.history.values())).reshape(-1, 2).T
+        retired, mastered = self._retires(streaks), rates >= (self.config.retire_above or np.inf)
         return {
             "prompts_seen": len(streaks),
-            "retired_solved": int(np.sum(retired > 0)),
-            "retired_failed": int(np.sum(retired < 0)),
+            "retired_solved": int(np.sum(mastered | retired & (streaks > 0))),
+            "retired_failed": int(np.sum(~mastered & retired & (streaks < 0))),
         }
 
     def _retires(self, streak: float | np.ndarray) -> np.ndarray:

@@ -1,6 +1,6 @@
 """What a step's batch says about training. docs/diagnostics.md defines each figure.
 
-These are functions of the batch alone, over every sampled group, so that an audit can replay them.
+These are functions of the record alone, over every sampled group, so that an audit can replay them.
 """
 
 import itertools
@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from grpo_jax.records.batch import Batch
+from grpo_jax.records.batch import Record, Rewards, Rollouts
 
 # Groups with no rollout right, then fifths of the pass rate, then groups with every rollout right.
 PASS_RATE_BINS = ("0%", "≤20%", "≤40%", "≤60%", "≤80%", "<100%", "100%")
@@ -18,32 +18,32 @@ _SLICE_DECIMALS = 4  # keeps a line of the log short
 _Ratios = dict[str, tuple[np.ndarray, np.ndarray]]
 
 
-def batch_statistics(batch: Batch, success: float, *, mixed: bool = False) -> dict[str, Any]:
+def batch_statistics(record: Record, success: float, *, mixed: bool = False) -> dict[str, Any]:
     """Returns plain numbers, with None where one is undefined.
 
     Args:
-      batch: Shaped, judged and credited.
+      record: The step.
       success: A rollout is right when its raw correctness component is at least this.
       mixed: Whether the run mixes tasks, whose names then start those of the slices.
     """
-    groups = _Groups(batch)
-    score = batch.score
-    right, graded = score >= success, ~np.isnan(score)
-    by_slice = _outcomes(batch, groups, right, graded)
-    ratios = by_slice | _rewards(batch, groups) | _of_methods(batch, groups)
+    (_, prompts, rollouts, rewards), selection = record.batch, record.selection
+    groups = _Groups(rollouts.group)
+    by_slice = _outcomes(record, groups, rewards.score >= success, ~np.isnan(rewards.score))
+    ratios = by_slice | _rewards(record, groups) | _of_methods(rollouts, rewards, groups)
     table = np.array(list(ratios.values()), np.float64)  # [figure, sum or count, B]
     line: dict[str, Any] = dict(zip(ratios, _divide(table.sum(axis=-1)), strict=True))
 
-    accepted = int(batch.accepted.sum())
-    line["groups_accepted"], line["groups_discarded"] = accepted, len(batch.outcome) - accepted
-    line["rounds"] = int(batch.round.max()) + 1
+    accepted = int(selection.accepted.sum())
+    line["groups_accepted"], line["groups_discarded"] = accepted, len(prompts.id) - accepted
+    line["rounds"] = int(rollouts.round.max()) + 1
     line |= _prompt_rewards(*ratios["reward"])
-    line |= _advantage_mass(batch, groups, *ratios["pass_rate"])
-    if batch.rescored is not None:
-        line["judge_variance_share"] = _judge_variance_share(batch, batch.rescored, groups)
-    if batch.values is not None:
-        line["value_explained"] = _explained_variance(batch, batch.values)
-    line["slices"] = _slices(batch.slice_names(mixed=mixed), list(by_slice), table[: len(by_slice)])
+    line |= _advantage_mass(record, groups, *ratios["pass_rate"])
+    if rewards.rescored is not None:
+        line["judge_variance_share"] = _judge_variance_share(rollouts, rewards, groups)
+    if record.predictions.values is not None:
+        line["value_explained"] = _explained_variance(record, record.predictions.values)
+    names = prompts.slice_names(mixed=mixed)
+    line["slices"] = _slices(names, list(by_slice), table[: len(by_slice)])
     return line
 
 
@@ -55,8 +55,8 @@ def pass_rate_bins(solved: np.ndarray, tried: np.ndarray) -> np.ndarray:
 class _Groups:
     """Reduces values [R] to [B]."""
 
-    def __init__(self, batch: Batch) -> None:
-        self.size = np.bincount(batch.group)
+    def __init__(self, group: np.ndarray) -> None:
+        self.size = np.bincount(group)
         self._ends = np.cumsum(self.size)
         self._starts = self._ends - self.size
 
@@ -72,60 +72,67 @@ class _Groups:
         return np.array([len(set(items[start:end]) - {None}) for start, end in bounds])
 
 
-def _outcomes(batch: Batch, groups: _Groups, right: np.ndarray, graded: np.ndarray) -> _Ratios:
+def _outcomes(record: Record, groups: _Groups, right: np.ndarray, graded: np.ndarray) -> _Ratios:
     """The figures that are also given by slice."""
     size, each = groups.size, np.ones_like(groups.size)
-    length = batch.output_tokens
+    rollouts, answer = record.batch.rollouts, record.batch.rewards.answer
+    reward, length = record.selection.reward, rollouts.output_tokens
     solved, tried, tokens = groups.sum(right), groups.sum(graded), groups.sum(length)
-    truncated, answered = batch.finish == "length", np.not_equal(batch.answer, np.array(None))
+    truncated, answered = rollouts.finish == "length", np.not_equal(answer, np.array(None))
     return {
-        "reward": groups.mean(batch.reward, ~np.isnan(batch.reward)),
-        "informative_share": (batch.varies(batch.reward), each),
+        "reward": groups.mean(reward, ~np.isnan(reward)),
+        "informative_share": (rollouts.varies(reward), each),
         "all_failed_share": ((solved == 0) & (tried > 0), each),
         "all_solved_share": ((solved == tried) & (tried > 0), each),
         "pass_rate": (solved, tried),
         "completion_length": (tokens, size),
         "length_right": groups.mean(length, right),
         "length_wrong": groups.mean(length, graded & ~right),
-        "entropy": (groups.sum(batch.entropy * length), tokens),
+        "entropy": (groups.sum(rollouts.entropy * length), tokens),
         "truncated_share": (groups.sum(truncated), size),
         "invalid_share": (groups.sum(~truncated & ~answered), size),
-        "duplicate_share": (size - groups.distinct(batch.text), size),
-        "answer_diversity": (groups.distinct(batch.answer), groups.sum(answered)),
+        "duplicate_share": (size - groups.distinct(rollouts.text), size),
+        "answer_diversity": (groups.distinct(answer), groups.sum(answered)),
     }
 
 
-def _rewards(batch: Batch, groups: _Groups) -> _Ratios:
+def _rewards(record: Record, groups: _Groups) -> _Ratios:
     """The `shaped/` components and `shaping` add up to `reward`."""
-    scored, given = ~np.isnan(batch.reward), ~np.isnan(batch.rewards)
-    weighted = np.where(given, batch.rewards * batch.weights[batch.group], 0)
+    rewards, reward = record.batch.rewards, record.selection.reward
+    scored, given = ~np.isnan(reward), ~np.isnan(rewards.components)
+    weighted = np.where(given, rewards.components * rewards.weights, 0)
     ratios = {"unscored_share": (groups.sum(~scored), groups.size)}
-    for k, name in enumerate(batch.components):
-        ratios[f"reward/{name}"] = groups.mean(batch.rewards[:, k], given[:, k])
+    for k, name in enumerate(record.batch.reward_names):
+        ratios[f"reward/{name}"] = groups.mean(rewards.components[:, k], given[:, k])
         ratios[f"shaped/{name}"] = groups.mean(weighted[:, k], scored)
-    return ratios | {"shaping": groups.mean(batch.reward - weighted.sum(axis=1), scored)}
+    return ratios | {"shaping": groups.mean(reward - weighted.sum(axis=1), scored)}
 
 
-def _of_methods(batch: Batch, groups: _Groups) -> _Ratios:
+def _of_methods(rollouts: Rollouts, rewards: Rewards, groups: _Groups) -> _Ratios:
     ratios: _Ratios = {}
-    if batch.turns is not None and batch.malformed is not None:
-        ratios["turns"] = groups.sum(batch.turns), groups.size
-        ratios["malformed_share"] = groups.sum(batch.malformed), groups.sum(batch.turns)
-        ratios["error_share"] = groups.sum(batch.finish == "error"), groups.size
-        ratios["observed_tokens"] = groups.sum(batch.length - batch.output_tokens), groups.size
-    if batch.step_rewards is not None:
-        scored = batch.sampled & ~np.isnan(batch.step_rewards)
-        total = np.where(scored, batch.step_rewards, 0).sum(axis=1)
+    if rollouts.turns is not None and rollouts.malformed is not None:
+        ratios["turns"] = groups.sum(rollouts.turns), groups.size
+        ratios["malformed_share"] = groups.sum(rollouts.malformed), groups.sum(rollouts.turns)
+        ratios["error_share"] = groups.sum(rollouts.finish == "error"), groups.size
+        ratios["observed_tokens"] = (
+            groups.sum(rollouts.length - rollouts.output_tokens),
+            groups.size,
+        )
+    if rewards.step_rewards is not None:
+        scored = rollouts.sampled & ~np.isnan(rewards.step_rewards)
+        total = np.where(scored, rewards.step_rewards, 0).sum(axis=1)
         ratios["step_reward"] = groups.sum(total), groups.sum(scored.sum(axis=1))
     return ratios
 
 
-def _explained_variance(batch: Batch, values: np.ndarray) -> float | None:
+def _explained_variance(record: Record, values: np.ndarray) -> float | None:
     """How much of the returns' variance the critic foresaw."""
-    known = batch.mask & (batch.accepted[batch.group] & ~np.isnan(batch.reward))[:, None]
-    if batch.returns is None or not known.any():
+    selection, credit = record.selection, record.credit
+    trained = selection.accepted[record.batch.rollouts.group] & ~np.isnan(selection.reward)
+    known = credit.mask & trained[:, None]
+    if credit.returns is None or not known.any():
         return None
-    returns = batch.returns[known].astype(np.float64)
+    returns = credit.returns[known].astype(np.float64)
     return float(1 - np.var(returns - values[known]) / np.var(returns)) if np.ptp(returns) else None
 
 
@@ -138,13 +145,13 @@ def _prompt_rewards(total: np.ndarray, count: np.ndarray) -> dict[str, float | N
 
 
 def _advantage_mass(
-    batch: Batch, groups: _Groups, solved: np.ndarray, tried: np.ndarray
+    record: Record, groups: _Groups, solved: np.ndarray, tried: np.ndarray
 ) -> dict[str, list[Any]]:
     """Each group adds its mean |advantage| to the bin of its pass rate."""
-    size = np.abs(batch.advantage)
+    size, mask = np.abs(record.credit.advantage), record.credit.mask
     if size.ndim == 2:
-        size = (size * batch.mask).sum(axis=1) / np.maximum(batch.mask.sum(axis=1), 1)
-    mass = groups.sum(size * batch.mask.any(axis=1)) / groups.size
+        size = (size * mask).sum(axis=1) / np.maximum(mask.sum(axis=1), 1)
+    mass = groups.sum(size * mask.any(axis=1)) / groups.size
     known, count = tried > 0, len(PASS_RATE_BINS)
     bins = pass_rate_bins(solved[known], tried[known])
     return {
@@ -153,17 +160,25 @@ def _advantage_mass(
     }
 
 
-def _judge_variance_share(batch: Batch, rescored: np.ndarray, groups: _Groups) -> float | None:
+def _judge_variance_share(rollouts: Rollouts, rewards: Rewards, groups: _Groups) -> float | None:
     """With independent noise, the difference of two scorings has twice the noise's variance."""
-    both = ~np.isnan(batch.rewards) & ~np.isnan(rescored)
-    scored, weights = both.any(axis=1), batch.weights[batch.group].astype(np.float64)
-    first, second = (np.where(both, r * weights, 0).sum(axis=1) for r in (batch.rewards, rescored))
+    rescored = rewards.rescored
+    assert rescored is not None
+    both = ~np.isnan(rewards.components) & ~np.isnan(rescored)
+    scored, weights = both.any(axis=1), rewards.weights.astype(np.float64)
+    first, second = (
+        np.where(both, r * weights, 0).sum(axis=1) for r in (rewards.components, rescored)
+    )
 
     def within(values: np.ndarray) -> float:
         total, count = groups.mean(values, scored)
-        return float(np.square(values - (total / np.maximum(count, 1))[batch.group])[scored].sum())
+        return float(
+            np.square(values - (total / np.maximum(count, 1))[rollouts.group])[scored].sum()
+        )
 
-    if not any(batch.varies(np.where(scored, values, np.nan)).any() for values in (first, second)):
+    if not any(
+        rollouts.varies(np.where(scored, values, np.nan)).any() for values in (first, second)
+    ):
         return None
     return within(first - second) / (within(first) + within(second))
 

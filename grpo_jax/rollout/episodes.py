@@ -12,103 +12,107 @@ from typing import Any
 import numpy as np
 
 from grpo_jax import hosts
+from grpo_jax.engine.engine import Engine
+from grpo_jax.engine.requests import Key, Sample, Sampling, extended, texts, unstarted
 from grpo_jax.rollout.prompts import Renderer
-from grpo_jax.rollout.samples import DONE, ERROR, LENGTH, STOP, TURNS, Samples
-from grpo_jax.rollout.staged import StagedWave
-from grpo_jax.settings import Settings, setting
-from grpo_jax.tasks.calls import attempt, attempt_all
+from grpo_jax.settings import Needs, Settings, setting
+from grpo_jax.tasks.calls import attempt, attempt_all, awaited
 from grpo_jax.tasks.environment import Environment, Episode, Stage, Step
 from grpo_jax.tasks.example import Example
-from grpo_jax.user_code import awaited, describe_error
+from grpo_jax.user_code import describe_error
 
+PLAYED: Needs = (lambda run: run.task.multi_turn, "without task.environment or task.tools")
 _LONGEST_TOKEN = 64  # characters: more than so many for each allowed token are not even tokenised
 
 
 @dataclasses.dataclass(frozen=True)
 class EpisodeConfig(Settings):
-    max_turns: int = setting(4, "The most turns of the model in an episode.", least=1)
-    turn_tokens: int | None = setting(None, "The most tokens in one turn.", least=1)
-    observation_tokens: int = setting(256, "A longer observation is cut, and marked.", least=1)
+    max_turns: int = setting(4, "The most turns of the model in an episode.", least=1, needs=PLAYED)
+    turn_tokens: int | None = setting(None, "The most tokens in one turn.", least=1, needs=PLAYED)
+    observation_tokens: int = setting(
+        256, "A longer observation is cut, and marked.", least=1, needs=PLAYED
+    )
     timeout: float = setting(30.0, "Seconds that an environment has to answer a turn.", least=0.01)
     concurrency: int = setting(64, "The most environments that work at once on a host.", least=1)
 
 
 class Episodes:
-    """Directs the waves of one batch. Each host runs the environments of its share.
+    """Plays one batch. Each host runs the environments of its share.
 
     Attributes:
       episodes: By rollout; None where its task has no environment.
       turn_ends: By rollout, the index of each turn's last token.
-      observed: [R, T] the tokens that the environments wrote.
     """
-
-    stride = 1
 
     def __init__(
         self,
         config: EpisodeConfig,
-        stages: Mapping[str, Stage],
         renderer: Renderer,
         examples: Sequence[Example],
         seeds: Sequence[int],
-        span: int,
+        sampling: Sampling,
     ) -> None:
         """Takes an example and a seed for each rollout."""
-        self._config, self._renderer, self._span = config, renderer, span
-        self._stages, self._examples, self._seeds = stages, examples, seeds
+        self._config, self._renderer, self._sampling = config, renderer, sampling
+        self._examples, self._seeds = examples, seeds
         self._environments: dict[int, Environment] = {}
-        self.episodes = [Episode() if e.task in stages else None for e in examples]
+        self.episodes = [Episode() if e.task in renderer.stages else None for e in examples]
         self.turn_ends: list[list[int]] = [[] for _ in examples]
-        self.observed = np.zeros((len(examples), span), bool)
 
-    def direct(self, wave: StagedWave) -> None:
-        def sample(rollouts: np.ndarray, most: np.ndarray) -> None:
-            wave.keep(rollouts)
-            wave.gave(rollouts)
-            wave.run(rollouts, most)
+    def play(
+        self,
+        engine: "Engine | Recital",
+        prompts: Sequence[np.ndarray],
+        keys: Sequence[Sequence[Key]],
+    ) -> list[Sample]:
+        """Returns each key's whole episode. Its finish may also be done, turns or error."""
+        number = {key: i for i, key in enumerate(key for group in keys for key in group)}
+        ended: dict[int, Sample] = {}
+        starts, span = [0] * len(number), self._sampling.max_new_tokens
 
-        self._play(wave.out, wave.rollouts, sample)
+        def ask(tokens: Any, keys: Sequence[Key], parent: Sample | None = None) -> None:
+            most = self._config.turn_tokens if self.episodes[number[keys[0]]] else None
+            engine.submit(
+                tokens, keys, self._sampling, parent=parent, pause_after=most, continuations=1
+            )
 
-    def replay(self, demonstrations: Sequence[Sequence[int]]) -> Samples:
-        """Plays each rollout's demonstration, as many tokens a turn as a turn may have."""
-        out, left = Samples.empty(len(demonstrations), self._span), list(demonstrations)
-        stop = self._renderer.tokenizer.stop_ids[:1]
-
-        def recite(rollouts: np.ndarray, most: np.ndarray) -> None:
-            for i, count in zip(rollouts, most, strict=True):
-                turn, left[i] = left[i][:count] or stop, left[i][count:]
-                out.append(i, turn)
-                out.finish[i] = STOP if turn[-1] in stop else LENGTH
-
-        self._play(out, np.arange(len(left)), recite)
-        return out
-
-    def _play(
-        self, out: Samples, playing: np.ndarray, turn: Callable[[np.ndarray, np.ndarray], None]
-    ) -> None:
-        own = set(playing[hosts.share(len(playing))].tolist())
-        whole, most = self._span + 1, self._config.turn_tokens
+        for prompt, group in zip(prompts, keys, strict=True):
+            ask(prompt, group)
         try:
-            while len(playing):
-                starts = out.length[playing]
-                limits = np.array([most if most and self.episodes[i] else whole for i in playing])
-                turn(playing, limits)
-                # The token budget ran out in the middle of these turns.
-                cut = (out.finish[playing] == LENGTH) & (out.length[playing] - starts < limits)
-                texts, actions = out.texts(self._renderer.tokenizer, playing, starts), {}
-                for i, text, unfinished in zip(playing.tolist(), texts, cut, strict=True):
-                    self.turn_ends[i].append(int(out.length[i]) - 1)
-                    if episode := self.episodes[i]:
-                        episode.messages.append({"role": "assistant", "content": text})
-                        if not unfinished:
-                            actions[i] = text
-                mine = {i: action for i, action in actions.items() if i in own}
-                shares = hosts.from_all(functools.partial(self._answers, mine))
-                answers = (answer for share in shares for answer in share)
-                playing = np.array([i for i, a in answers if self._goes_on(out, i, a)], int)
+            while samples := engine.run():
+                turns = {number[sample.key]: sample for sample in samples}
+                ended |= turns
+                for i, answer in self._end_turns(turns, [starts[i] for i in turns]):
+                    sample = turns[i]
+                    finish, observation = self._book(i, answer, stopped=sample.finish == "stop")
+                    observation = observation[: span - len(sample.tokens)]
+                    starts[i] = len(sample.tokens) + len(observation)
+                    if finish or starts[i] == span:
+                        ended[i] = extended(sample, observation)._replace(finish=finish or "length")
+                    else:
+                        ask(observation, [sample.key], sample)
+                        del ended[i]
+                self._close([i for i in turns if i in ended])
         finally:
-            opened = [(i, self._environments.pop(i, None)) for i in own]
-            self._call({i: e.close for i, e in opened if e and hasattr(e, "close")})
+            self._close(list(self._environments))
+        return [ended[i] for i in range(len(number))]
+
+    def _end_turns(self, turns: Mapping[int, Sample], starts: list[int]) -> list[tuple[int, Any]]:
+        """Notes what the model said, and returns the environments' answers to the whole turns."""
+        said, actions = texts(self._renderer.tokenizer, list(turns.values()), starts), {}
+        for (i, sample), start, text in zip(turns.items(), starts, said, strict=True):
+            self.turn_ends[i].append(len(sample.tokens) - 1)
+            if episode := self.episodes[i]:
+                episode.messages.append({"role": "assistant", "content": text})
+                used_up = len(sample.tokens) - start == self._config.turn_tokens
+                if (sample.finish != "length" or used_up) and hosts.owns(i):
+                    actions[i] = text
+        shares = hosts.from_all(functools.partial(self._answers, actions))
+        return [answer for share in shares for answer in share]
+
+    def _close(self, rollouts: Sequence[int]) -> None:
+        opened = [(i, self._environments.pop(i, None)) for i in rollouts]
+        self._call({i: e.close for i, e in opened if e and hasattr(e, "close")})
 
     def _answers(self, actions: Mapping[int, str]) -> list[tuple[int, Any]]:
         """Each rollout with its `Step`'s fields, or with an error's text."""
@@ -131,38 +135,55 @@ class Episodes:
         if not isinstance(returned, tuple):
             raise TypeError(f"step must return a Step or a tuple, not {type(returned).__name__}")
         observation, reward, done, malformed = Step(*returned)
-        texts: Sequence[Any] = (
-            observation if isinstance(observation, list | tuple) else [observation]
-        )
-        if not all(isinstance(text, str) for text in texts):
+        parts: Any = observation if isinstance(observation, list | tuple) else [observation]
+        if not all(isinstance(text, str) for text in parts):
             raise TypeError("an observation must be a string or a list of strings")
         if not math.isfinite(np.float32(reward)):
             raise ValueError(f"the reward {reward} is not finite")
         longest = _LONGEST_TOKEN * self._config.observation_tokens
-        texts = [text[: longest + 1].encode(errors="replace").decode() for text in texts or [""]]
-        return Step(texts, float(reward), bool(done), bool(malformed))
+        parts = [text[: longest + 1].encode(errors="replace").decode() for text in parts or [""]]
+        return Step(parts, float(reward), bool(done), bool(malformed))
 
-    def _goes_on(self, out: Samples, i: int, answer: Any) -> bool:
-        """Books an environment's answer, and appends its observation if a turn is left."""
+    def _book(self, i: int, answer: Any, *, stopped: bool) -> tuple[str | None, list[int]]:
+        """Notes an answer. Returns why the episode ends, or else the observation's tokens."""
         episode, stage = self.episodes[i], self._stage(i)
         assert episode is not None
         if isinstance(answer, str):
-            episode.error, out.finish[i] = answer, ERROR
-            return False
+            episode.error = answer
+            return "error", []
         step = Step(*answer)
         episode.rewards.append(step.reward)
         episode.malformed += step.malformed
         if step.done or len(episode.rewards) == self._config.max_turns:
-            out.finish[i] = DONE if step.done else TURNS
-            return False
+            return "done" if step.done else "turns", []
         limit = self._config.observation_tokens
         shown = [self._renderer.observation(t, limit, _LONGEST_TOKEN) for t in step.observation]
         episode.messages += [{"role": stage.role, "content": text} for text, _ in shown]
-        contents, start = [tokens for _, tokens in shown], out.length[i]
-        stopped = out.finish[i] == STOP
-        out.append(i, self._renderer.between_turns(self._examples[i], contents, stopped=stopped))
-        self.observed[i, start : out.length[i]], out.finish[i] = True, LENGTH
-        return out.length[i] < self._span
+        contents = [tokens for _, tokens in shown]
+        return None, self._renderer.between_turns(self._examples[i], contents, stopped=stopped)
 
     def _stage(self, i: int) -> Stage:
-        return self._stages[self._examples[i].task]
+        return self._renderer.stages[self._examples[i].task]
+
+
+class Recital:
+    """Stands in for the engine in a warm start: each turn is the next piece of a demonstration."""
+
+    def __init__(self, demonstrations: Mapping[Key, list[int]], stop_ids: Sequence[int]) -> None:
+        self._left, self._stop = dict(demonstrations), list(stop_ids[:1])
+        self._recited: list[Sample] = []
+
+    def submit(self, tokens: Any, keys: Sequence[Key], sampling: Sampling, **how: Any) -> None:
+        (key,), span = keys, sampling.max_new_tokens
+        sample = extended(how["parent"], tokens) if how["parent"] else unstarted(tokens, key)
+        count = min(how["pause_after"] or span, span - len(sample.tokens))
+        turn, self._left[key] = self._left[key][:count] or self._stop, self._left[key][count:]
+        sample = extended(sample, turn, sampled=True)
+        unstopped = "length" if len(sample.tokens) == span else "paused"
+        self._recited.append(
+            sample._replace(finish="stop" if turn[-1:] == self._stop else unstopped)
+        )
+
+    def run(self) -> list[Sample]:
+        recited, self._recited = self._recited, []
+        return recited

@@ -10,7 +10,7 @@ import numpy as np
 from grpo_jax.errors import UsageError
 from grpo_jax.models import prefixes, sharding, weights
 from grpo_jax.models.packing import Packer
-from grpo_jax.models.passes import batch_values
+from grpo_jax.models.passes import by_rollout, slot_values
 from grpo_jax.models.precision import resolve_dtype
 from grpo_jax.models.source import open_scoring_model, read_json
 from grpo_jax.models.transformer import Transformer, Weights
@@ -102,7 +102,7 @@ class RewardModel:
             mask[row, places[row]] = True
         firsts = [np.array(ids[:1]) for ids in texts]
         packed = packer.pack(firsts, np.arange(len(texts)), tokens, mask)
-        values = batch_values(model, variables, packed, mask)
+        values = by_rollout(packed, (slot_values(model, variables, m.packed) for m in packed), mask)
         if self._labels == 2:
             values = (1 + np.tanh(values / 2)) / 2
         rows = zip(values, places, fits, strict=True)

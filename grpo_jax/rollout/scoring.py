@@ -8,17 +8,17 @@ from typing import Any
 import numpy as np
 
 from grpo_jax import hosts
-from grpo_jax.records.batch import objects
+from grpo_jax.records.batch import Rewards, objects
 from grpo_jax.rollout.steps import Steps
 from grpo_jax.tasks.process import StepScorer
 from grpo_jax.tasks.scoring import Rollouts, Scorer
 from grpo_jax.tasks.task import Task
 
 
-def grade(
+def score(
     task: Task, scorer: Scorer, rollouts: Rollouts, size: int, *, twice: bool
-) -> tuple[dict[str, Any], dict[str, float]]:
-    """Returns the `Batch` fields that hold scores, and what reward functions logged."""
+) -> tuple[Rewards, dict[str, float]]:
+    """Returns the rewards of groups of `size` rollouts, and what reward functions logged."""
 
     def own_share() -> dict[str, Any]:
         own = rollouts.take(_own_rows(rollouts, size))
@@ -46,20 +46,23 @@ def grade(
     def joined(name: str) -> list[Any]:
         return [item for share in shares for item in share[name]]
 
-    fields = {
-        "answer": objects(joined("answer")),
-        "rewards": np.array(joined("rewards"), np.float32),
-        "extra": objects(joined("extra")),
-        "rescored": np.array(joined("rescored"), np.float32) if twice else None,
-    }
+    asked = rollouts.examples[::size]
+    rewards = Rewards(
+        components=np.array(joined("rewards"), np.float32),
+        weights=scorer.weights(asked).repeat(size, axis=0),
+        correctness=scorer.correctness_columns(asked).repeat(size),
+        answer=objects(joined("answer")),
+        extra=objects(joined("extra")),
+        rescored=np.array(joined("rescored"), np.float32) if twice else None,
+    )
     logged = [share["metrics"] for share in shares]
-    return fields, {
+    return rewards, {
         name: float(np.mean([part[name] for part in logged if name in part]))
         for name in dict.fromkeys(joined("metrics"))
     }
 
 
-def grade_steps(
+def score_steps(
     scorer: StepScorer,
     steps: Steps,
     rollouts: Rollouts,
@@ -67,7 +70,7 @@ def grade_steps(
     size: int,
     real: np.ndarray,
 ) -> np.ndarray:
-    """Returns `Batch.step_rewards`. An episode's steps are its turns."""
+    """Returns `Rewards.step_rewards`. An episode's steps are its turns."""
     episodes = rollouts.episodes or [None] * len(real)
 
     def own_share() -> list[tuple[int, list[int], list[float | None]]]:

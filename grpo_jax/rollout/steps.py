@@ -13,8 +13,15 @@ from grpo_jax.settings import Settings, setting
 
 @dataclasses.dataclass(frozen=True)
 class ProcessConfig(Settings):
-    rewards: str = setting("", "Scores each step: maze, environment, model:NAME, file.py:function.")
-    weight: float = setting(1.0, "Of the steps' part of a token's advantage.", least=0)
+    rewards: str = setting(
+        "", "Scores each step: maze, environment, model:NAME or a function.", code=True
+    )
+    weight: float = setting(
+        1.0,
+        "Of the steps' part of a token's advantage.",
+        least=0,
+        needs=(lambda run: run.process.rewards, "without process.rewards"),
+    )
     outcome_weight: float = setting(1.0, "Of the outcome's part, beside that.", least=0)
 
 

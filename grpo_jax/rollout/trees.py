@@ -5,57 +5,87 @@ are. A rollout that ends before a fork is copied to all of its leaves.
 """
 
 import dataclasses
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from grpo_jax.rollout.samples import LENGTH, Samples
-from grpo_jax.rollout.staged import StagedWave
+from grpo_jax.engine.engine import Engine
+from grpo_jax.engine.requests import Key, Sample, Sampling, texts
 from grpo_jax.rollout.steps import Steps
-from grpo_jax.settings import Settings, setting
+from grpo_jax.settings import Needs, Settings, setting
+
+_BRANCHING: Needs = (lambda run: run.tree.depth, "while tree.depth is 0")
 
 
 @dataclasses.dataclass(frozen=True)
 class TreeConfig(Settings):
     depth: int = setting(0, "Forks on the way to each rollout; 0 samples apart.", least=0, most=16)
-    branches: int = setting(2, "Continuations at each fork.", least=2)
-    fork_every: int = setting(1, "Steps before each fork.", least=1)
+    branches: int = setting(2, "Continuations at each fork.", least=2, needs=_BRANCHING)
+    fork_every: int = setting(1, "Steps before each fork.", least=1, needs=_BRANCHING)
 
     def leaves(self, level: int = 0) -> int:
         """How many rollouts share a segment that comes after so many forks."""
         return self.branches ** (self.depth - level)
 
 
-class Branching:
-    """Directs the waves of one batch."""
+@dataclasses.dataclass
+class _Branch:
+    """A segment that is being sampled, under the key of its first leaf."""
 
-    def __init__(self, config: TreeConfig, steps: Steps, rollouts: int) -> None:
-        self.stride = config.leaves()
-        self._config, self._steps = config, steps
-        self._forks = np.zeros((rollouts, config.depth), np.int32)
-
-    def direct(self, wave: StagedWave) -> None:
-        config = self._config
-        for level in range(config.depth):
-            for _ in range(config.fork_every):
-                self._sample_a_step(wave)
-            leaves = wave.rollouts[:, None] + np.arange(config.leaves(level))
-            self._forks[leaves, level] = wave.out.length[wave.rollouts, None]
-            wave.fork(config.branches, config.leaves(level + 1))
-        wave.run(_unfinished(wave.out, wave.rollouts), last=True)
-
-    def _sample_a_step(self, wave: StagedWave) -> None:
-        steps, rollouts = self._steps, wave.rollouts
-        while len(rollouts := _unfinished(wave.out, rollouts)):
-            starts = wave.out.length[rollouts]
-            wave.run(rollouts, steps.most_tokens or None, steps.delimiters)
-            texts = wave.out.texts(steps.tokenizer, rollouts, starts)
-            rollouts = rollouts[np.array([steps.is_blank(text) for text in texts])]
-
-    def levels(self, real: np.ndarray) -> np.ndarray:
-        """[R, T] how many forks lie before each token."""
-        passed = np.arange(real.shape[1])[:, None] >= self._forks[:, None]
-        return np.where(real, passed.sum(axis=-1), 0).astype(np.int8)
+    forks: tuple[int, ...] = ()  # the lengths at which the forks before it were made
+    steps: int = 0  # since the last of those
+    step_start: int = 0
 
 
-def _unfinished(out: Samples, at: np.ndarray) -> np.ndarray:
-    return at[(out.finish[at] == LENGTH) & (out.length[at] < out.tokens.shape[1])]
+def sample_trees(
+    engine: Engine,
+    prompts: Sequence[np.ndarray],
+    keys: Sequence[Sequence[Key]],
+    sampling: Sampling,
+    config: TreeConfig,
+    steps: Steps,
+) -> tuple[list[Sample], np.ndarray]:
+    """Returns each key's sample, and how many forks lie before each of its tokens, [R, T]."""
+    order = [key for group in keys for key in group]
+    number = {key: i for i, key in enumerate(order)}
+    branches = {key: _Branch() for key in order[:: config.leaves()]}
+    leaves: list[Any] = [None] * len(order)
+    levels = np.zeros((len(order), sampling.max_new_tokens), np.int8)
+    delimiters = steps.delimiters.tolist()
+
+    def ask(tokens: Any, keys: Sequence[Key], parent: Sample | None, wait: bool = False) -> None:
+        level, pauses = len(branches[keys[0]].forks), dict[str, Any]()
+        if level < config.depth:
+            most = 0 if wait else steps.most_tokens or None
+            pauses = {"pause_after": most, "pause_at": delimiters}
+            pauses["continuations"] = config.leaves(level)
+        engine.submit(tokens, keys, sampling, parent=parent, **pauses)
+
+    for prompt, group in zip(prompts, keys, strict=True):
+        ask(prompt, group[:: config.leaves()], None)
+    while samples := engine.run():
+        paused = []
+        starts = [branches[sample.key].step_start for sample in samples]
+        for sample, text in zip(samples, texts(steps.tokenizer, samples, starts), strict=True):
+            branch, length = branches[sample.key], len(sample.tokens)
+            if sample.finish == "paused" and len(branch.forks) < config.depth:
+                branch.steps += length > branch.step_start and not steps.is_blank(text)
+                branch.step_start = length
+                paused.append((sample, branch))
+                continue
+            first, count = number[sample.key], config.leaves(len(branch.forks))
+            leaves[first : first + count] = [sample] * count
+            for fork in branch.forks:
+                levels[first : first + count, fork:length] += 1
+        # They fork together, so that few batch shapes compile.
+        ready = all(branch.steps == config.fork_every for _, branch in paused)
+        for sample, branch in paused:
+            children = [sample.key]
+            if ready:
+                forks, first = (*branch.forks, branch.step_start), number[sample.key]
+                children = order[first : first + config.leaves(len(branch.forks))]
+                children = children[:: config.leaves(len(forks))]
+                branches |= {key: _Branch(forks, 0, branch.step_start) for key in children}
+            ask((), children, sample, wait=not ready and branch.steps == config.fork_every)
+    return leaves, levels

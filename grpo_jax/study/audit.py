@@ -12,16 +12,19 @@ from typing import Any
 
 import numpy as np
 
-from grpo_jax.config import from_dict
+from grpo_jax.config import from_flat
 from grpo_jax.errors import UsageError
-from grpo_jax.records.audit import read_batches, recorded_steps
-from grpo_jax.records.batch import Batch
-from grpo_jax.records.run import LOGS, Line, RunDirectory
-from grpo_jax.rollout import judging
+from grpo_jax.records.audit import read_records, recorded_steps
+from grpo_jax.records.batch import Record
+from grpo_jax.records.run import LOGS, Line, RunDirectory, code_at
 from grpo_jax.rollout.curriculum import Curriculum
 from grpo_jax.rollout.diagnostics import batch_statistics
+from grpo_jax.rollout.selection import select
+from grpo_jax.settings import flatten
+from grpo_jax.training.advantages import Estimator
 from grpo_jax.training.checkpoints import location, saved_steps
 from grpo_jax.training.config import RunConfig
+from grpo_jax.training.provenance import located
 
 _FLOAT32: dict[str, Any] = {"rtol": 1e-5, "atol": 1e-6}  # processors round differently
 _FLOAT64 = {"rel_tol": 1e-9, "abs_tol": 1e-12}
@@ -33,6 +36,7 @@ class Verification:
     """Attributes:
     steps: How many were replayed.
     problems: Every mismatch and missing piece; empty if the run verifies.
+    unchecked: What could not be replayed, and why.
     """
 
     finished: bool = False
@@ -40,6 +44,7 @@ class Verification:
     groups: int = 0
     rollouts: int = 0
     problems: list[str] = dataclasses.field(default_factory=list)
+    unchecked: list[str] = dataclasses.field(default_factory=list)
 
 
 def verify(run: RunDirectory, step: int | None = None) -> Verification:
@@ -49,7 +54,10 @@ def verify(run: RunDirectory, step: int | None = None) -> Verification:
     record may each be ahead of the other, and the steps that both hold are checked.
     """
     document = run.require_config()
-    config, result = from_dict(document["config"]), Verification()
+    config, result = (
+        from_flat(located(flatten(document["config"]), document["directory"])),
+        Verification(),
+    )
     problems = result.problems
     summary = _read_summary(run, problems)
     result.finished = summary.get("status") == "finished"
@@ -67,19 +75,37 @@ def verify(run: RunDirectory, step: int | None = None) -> Verification:
     spent: collections.Counter[str] = collections.Counter()
     replayed: set[int] = set()
     curriculum = Curriculum(config.curriculum, {})
-    for number, batch in read_batches(run.audit, steps=wanted, problems=problems):
+    unmatched: list[int] = []
+    try:
+        estimator = Estimator(config)
+    except UsageError as error:
+        estimator = None
+        result.unchecked.append(f"the advantages, since their code was not found: {error}")
+    for number, record in read_records(run.audit, steps=wanted, problems=problems):
         line = metrics.get(number)
-        costs = _costs(config, batch, line or {})
-        found = list(_check_shape(config, components, batch)) or [*_check_credit(config, batch)]
+        costs = _costs(config, record, line or {})
+        found = list(_check_shape(config, components, record, estimator is not None))
+        if not found:
+            found = list(_check_selection(config, record))
+            of_credit = list(_check_credit(estimator, number, record)) if estimator else []
+            made_by = code_at(document, number).get("advantage.estimator")
+            if of_credit and made_by not in (None, config.advantage.function.version):
+                unmatched.append(number)
+            else:
+                found += of_credit
         if line is not None:
             before = metrics.get(number - 1) if number > 1 else {f"total_{n}": 0 for n in _TOTALS}
-            found += _check_line(config, batch, line, before, costs)
+            found += _check_line(config, record, line, before, costs)
             if len(replayed) == number - 1:  # it needs every step before
-                counts = curriculum.observe(batch, config.eval.success)
+                counts = curriculum.observe(record.batch, config.eval.success)
                 found += _mismatches("metrics.jsonl", line, counts)
         problems += [f"step {number}: {problem}" for problem in found]
         spent.update(costs)
         replayed.add(number)
+    result.unchecked += [
+        f"the advantages of {span}, since {config.advantage.estimator} has been edited"
+        for span in _spans(unmatched)
+    ]
     result.steps, result.rollouts = len(replayed), spent["rollouts"]
     result.groups = spent["groups_accepted"] + spent["groups_discarded"]
 
@@ -113,75 +139,84 @@ def _by_step(run: RunDirectory, log: Any, problems: list[str]) -> dict[int, Line
     return {line["step"]: line for line in lines}
 
 
-def _costs(config: RunConfig, batch: Batch, line: Line) -> dict[str, int]:
-    accepted, skipped = int(batch.accepted.sum()), line.get("updates_skipped")
+def _costs(config: RunConfig, record: Record, line: Line) -> dict[str, int]:
+    accepted, skipped = int(record.selection.accepted.sum()), line.get("updates_skipped")
     skipped = skipped if isinstance(skipped, int) else 0
     return {
-        "rollouts": len(batch.group),
-        "tokens": int(batch.length.sum()),
+        "rollouts": len(record.batch.rollouts.length),
+        "tokens": int(record.batch.rollouts.length.sum()),
         "groups_accepted": accepted,
-        "groups_discarded": len(batch.outcome) - accepted,
+        "groups_discarded": len(record.selection.outcome) - accepted,
         "updates": min(config.update.minibatches, accepted) * config.update.epochs - skipped,
         "updates_skipped": skipped,
     }
 
 
-def _check_shape(config: RunConfig, components: tuple[str, ...], batch: Batch) -> Iterator[str]:
-    """Whether the batch is one that these settings sample."""
+def _check_shape(
+    config: RunConfig, components: tuple[str, ...], record: Record, has_estimator: bool
+) -> Iterator[str]:
+    """Whether the record is one that these settings make."""
     rollout, limit = config.rollout, config.rollout.max_new_tokens
-    if batch.components != components:
-        yield f"the reward components are {batch.components}, but config.json has {components}"
-    if batch.tokens.shape[1] != limit or (batch.length[batch.finish == "length"] != limit).any():
+    names, prompts, rollouts, rewards = record.batch
+    if names != components:
+        yield f"the reward components are {names}, but config.json has {components}"
+    if (
+        rollouts.tokens.shape[1] != limit
+        or (rollouts.length[rollouts.finish == "length"] != limit).any()
+    ):
         yield f"the rollouts were not sampled with rollout.max_new_tokens={limit}"
-    sizes = collections.Counter(zip(batch.group.tolist(), batch.round.tolist(), strict=True))
+    sizes = collections.Counter(zip(rollouts.group.tolist(), rollouts.round.tolist(), strict=True))
     for (group, _), size in sizes.items():
         if size != rollout.group_size:
             yield f"group {group} has {size} rollouts of a round, not {rollout.group_size}"
     draws = len({number for _, number in sizes}) if rollout.flat_groups == "resample" else 1
-    if len(batch.outcome) != draws * rollout.prompts_per_step:
-        yield f"it has {len(batch.outcome)} groups, not {draws * rollout.prompts_per_step}"
+    if len(prompts.id) != draws * rollout.prompts_per_step:
+        yield f"it has {len(prompts.id)} groups, not {draws * rollout.prompts_per_step}"
+    held = rollouts._asdict() | rewards._asdict() | record.predictions._asdict()
+    named = config.estimator_inputs if has_estimator else ()
     for field, key, needed in (
         ("ref_logp", "shaping.kl_coef", config.shaping.kl_coef),
         ("observed", "an episode", config.task.multi_turn),
         ("level", "tree.depth", config.tree.depth),
         ("step_rewards", "process.rewards", config.process.rewards),
-        ("values", "the critic", config.uses_critic),
+        ("rescored", "rollout.score_twice", rollout.score_twice),
+        ("token_entropy", "the estimator", "entropy" in named),
+        *((name, "the estimator", name in named) for name in record.predictions._fields),
     ):
-        if needed and getattr(batch, field) is None:
+        if needed and held[field] is None:
             yield f"it lacks {field}, which {key} needs"
-    if rollout.score_twice and batch.rescored is None:
-        yield "it lacks the second scoring of rollout.score_twice"
 
 
-def _check_credit(config: RunConfig, batch: Batch) -> Iterator[str]:
-    yield from _differences(batch, judging.shaped(batch, config.shaping), "reward")
-    outcome = judging.judged(batch, config.rollout).outcome
-    for group in np.flatnonzero(outcome != batch.outcome)[:1]:
-        yield f"group {group} is stored as {batch.outcome[group]}, but replays as {outcome[group]}"
-    blank = batch.replace(advantage=np.zeros_like(batch.reward), mask=batch.sampled)
-    try:
-        credited = judging.credited(
-            blank, config.advantage, config.shaping, config.process, config.tree
+def _check_selection(config: RunConfig, record: Record) -> Iterator[str]:
+    stored, replay = record.selection, select(record.batch, config.shaping, config.rollout)
+    yield from _differences(record, "reward", stored.reward, replay.reward)
+    for group in np.flatnonzero(replay.outcome != stored.outcome)[:1]:
+        yield (
+            f"group {group} is stored as {stored.outcome[group]}, but replays as "
+            f"{replay.outcome[group]}"
         )
+
+
+def _check_credit(estimator: Estimator, step: int, record: Record) -> Iterator[str]:
+    try:
+        replay = estimator.credit(step, record.batch, record.selection, record.predictions)
     except UsageError as error:
         yield f"its advantages cannot be replayed: {error}"
         return
-    yield from _differences(batch, credited, "advantage")
-    yield from _differences(batch, credited, "mask")
-    if batch.returns is not None:
-        yield from _differences(batch, credited, "returns")
+    for name, stored, replayed in zip(replay._fields, record.credit, replay, strict=True):
+        if stored is not None:
+            yield from _differences(record, name, stored, replayed)
 
 
-def _differences(batch: Batch, replay: Batch, name: str) -> Iterator[str]:
-    stored, replayed = getattr(batch, name), getattr(replay, name)
-    if stored.shape != replayed.shape:
-        yield f"{name} is stored with shape {stored.shape}, but replays as {replayed.shape}"
+def _differences(record: Record, name: str, stored: np.ndarray, replayed: Any) -> Iterator[str]:
+    if stored.shape != np.shape(replayed):
+        yield f"{name} is stored with shape {stored.shape}, but replays as {np.shape(replayed)}"
         return
     wrong = np.argwhere(~np.isclose(stored, replayed, equal_nan=True, **_FLOAT32))
     if len(wrong):
-        first, rows = tuple(wrong[0]), len(set(wrong[:, 0]))
-        group = batch.group[first[0]]
-        place = first[0] - np.searchsorted(batch.group, group)
+        groups, first, rows = record.batch.rollouts.group, tuple(wrong[0]), len(set(wrong[:, 0]))
+        group = groups[first[0]]
+        place = first[0] - np.searchsorted(groups, group)
         yield (
             f"group {group}, rollout {place}: {name} is stored as {stored[first]:g}, but replays "
             f"as {replayed[first]:g}" + (f" ({rows} rollouts differ)" if rows > 1 else "")
@@ -189,9 +224,9 @@ def _differences(batch: Batch, replay: Batch, name: str) -> Iterator[str]:
 
 
 def _check_line(
-    config: RunConfig, batch: Batch, line: Line, before: Line | None, costs: dict[str, int]
+    config: RunConfig, record: Record, line: Line, before: Line | None, costs: dict[str, int]
 ) -> list[str]:
-    expected = batch_statistics(batch, config.eval.success, mixed=len(config.task.mix) > 1)
+    expected = batch_statistics(record, config.eval.success, mixed=len(config.task.mix) > 1)
     for name in _TOTALS:
         if isinstance(total := (before or {}).get(f"total_{name}"), int):
             expected[f"total_{name}"] = total + costs[name]

@@ -9,12 +9,14 @@ from typing import Any
 import numpy as np
 
 from grpo_jax import terminal
-from grpo_jax.records.batch import Batch
+from grpo_jax.records.batch import Record
+from grpo_jax.records.chunks import rollout_columns
+from grpo_jax.records.run import code_at
 
 _SAMPLING = ("temperature", "top_p", "max_new_tokens", "stop_strings", "ignore_stop")
 
 
-def group_records(document: dict[str, Any], step: int, batch: Batch) -> Iterator[dict[str, Any]]:
+def group_records(document: dict[str, Any], step: int, record: Record) -> Iterator[dict[str, Any]]:
     """Yields a step's groups, each with the settings of `config.json` that it was made under."""
     config, template = document["config"], document.get("chat_template")
     fingerprint = template and hashlib.sha256(str(template).encode()).hexdigest()[:16]
@@ -22,23 +24,24 @@ def group_records(document: dict[str, Any], step: int, batch: Batch) -> Iterator
     shared = {
         "template": config.get("prompt", {}) | {"chat_template": fingerprint},
         "sampling": {name: rollout.get(name) for name in _SAMPLING},
-        "reward_versions": _code_at(document, step).get("rewards"),
+        "reward_versions": code_at(document, step).get("rewards"),
     }
-    for group, outcome in enumerate(batch.outcome):
-        rows = np.flatnonzero(batch.group == group).tolist()
+    (names, prompts, rollouts, rewards), columns = record.batch, rollout_columns(record)
+    for group, outcome in enumerate(record.selection.outcome):
+        rows = np.flatnonzero(rollouts.group == group).tolist()
         yield {
             "step": step,
             "group": group,
-            "prompt_id": batch.prompt_id[group],
-            "task": batch.task[group],
-            "slice": batch.slice[group],
-            "prompt": batch.prompt[group],
-            "prompt_tokens": batch.prompt_tokens[group].tolist(),
-            "accepted": bool(batch.accepted[group]),
+            "prompt_id": prompts.id[group],
+            "task": prompts.task[group],
+            "slice": prompts.slice[group],
+            "prompt": prompts.text[group],
+            "prompt_tokens": prompts.tokens[group].tolist(),
+            "accepted": bool(record.selection.accepted[group]),
             "outcome": outcome,
-            "weights": _by_component(batch, batch.weights[group]),
+            "weights": dict(zip(names, rewards.weights[rows[0]].tolist(), strict=True)),
             **shared,
-            "rollouts": [_rollout(batch, row) for row in rows],
+            "rollouts": [_rollout(columns, names, row, rollouts.length[row]) for row in rows],
         }
 
 
@@ -55,7 +58,7 @@ def describe_run(document: dict[str, Any], summary: dict[str, Any]) -> str:
         "group": document.get("grouping"),
         "sampling": section("rollout", ("group_size", "temperature", "top_p", "flat_groups")),
         "rewards": "  ".join(f"{name} ({version})" for name, version in versions.items()),
-        "advantage": section("advantage", ("estimator", "normalization", "baseline")),
+        "advantage": section("advantage", ("estimator", "normalization", "baseline", "options")),
         "clipping": section("loss", "clip"),
         "KL": f"{section('loss', 'kl_')}  {section('shaping', 'kl_coef')}",
         "reference": document.get("reference") or "none",
@@ -87,45 +90,21 @@ def describe_group(record: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
-def _rollout(batch: Batch, row: int) -> dict[str, Any]:
-    real = row, slice(batch.length[row])
-    record = {
-        "text": batch.text[row],
-        "answer": batch.answer[row],
-        "tokens": batch.tokens[real].tolist(),
-        "mask": batch.mask[real].astype(int).tolist(),
-        "old_logp": batch.old_logp[real].tolist(),
-        "entropy": float(batch.entropy[row]),
-        "rewards": _by_component(batch, batch.rewards[row]),
-        "reward": float(batch.reward[row]),
-        "advantage": batch.advantage[real if batch.advantage.ndim == 2 else row].tolist(),
-        "finish": batch.finish[row],
-        "round": int(batch.round[row]),
-    }
-    if batch.extra[row] is not None:
-        record["extra"] = json.loads(batch.extra[row])
-    if batch.rescored is not None:
-        record["rescored"] = _by_component(batch, batch.rescored[row])
-    for name in ("ref_logp", "observed", "level", "step_rewards", "values", "returns"):
-        if (values := getattr(batch, name)) is not None:
-            record[name] = (values[real] + 0).tolist()
-    for name in ("turns", "malformed"):
-        if (values := getattr(batch, name)) is not None:
-            record[name] = int(values[row])
-    return record
-
-
-def _by_component(batch: Batch, values: np.ndarray) -> dict[str, float]:
-    return dict(zip(batch.components, values.tolist(), strict=True))
-
-
-def _code_at(document: dict[str, Any], step: int) -> dict[str, Any]:
-    """The code that scored a step, which a resumed run may have changed since."""
-    code = document.get("code", {})
-    for change in reversed(document.get("changes", [])):
-        if change["what"] == "code" and change["after_step"] >= step:
-            code = change["from"]
-    return code
+def _rollout(
+    columns: dict[str, np.ndarray], names: tuple[str, ...], row: int, length: int
+) -> dict[str, Any]:
+    shown: dict[str, Any] = {}
+    for name, values in columns.items():
+        value = values[row]
+        if name in ("rewards", "rescored"):
+            shown[name] = dict(zip(names, value.tolist(), strict=True))
+        elif name == "extra":
+            shown |= {} if value is None else {name: json.loads(value)}
+        elif values.dtype == object:
+            shown[name] = value
+        else:  # adding 0 makes a mask 0 and 1
+            shown[name] = ((value[:length] if values.ndim == 2 else value) + 0).tolist()
+    return shown
 
 
 def _figure(value: float) -> str:

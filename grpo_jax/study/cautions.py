@@ -17,7 +17,9 @@ _PROVENANCE = {
     "data": ("task.", "eval.every"),
     "starting model": ("model.", "task."),
     "reward code": ("task.",),
-    "loss code": ("loss.function",),
+    "loss code": ("loss.function", "loss.surrogate", "recipe"),
+    "estimator code": ("advantage.estimator", "recipe"),
+    "optimizer code": ("optimizer.name", "recipe"),
     "compute type": ("model.compute_dtype",),
     "library versions": (),
 }
@@ -38,7 +40,9 @@ def described(run: Run) -> dict[str, Any]:
         "data": fingerprints.get("data"),
         "starting model": fingerprints.get("model"),
         "reward code": mapping(code.get("rewards")) | mapping(code.get("eval_rewards")),
-        "loss code": code.get("loss"),
+        "loss code": " ".join(filter(None, map(code.get, ("loss", "loss.surrogate")))) or None,
+        "estimator code": code.get("advantage.estimator"),
+        "optimizer code": code.get("optimizer.name"),
         "compute type": run.document.get("compute_dtype"),
         "library versions": run.document.get("versions"),
     }
@@ -54,9 +58,12 @@ def why_it_differs(key: str, comparison: Comparison) -> str:
     """One of: varied, recipe, follows, harmless, undeclared."""
     if key in comparison.keys:
         return "varied"
-    recipes = (str(run.settings.get("recipe")) for run in comparison.runs)
-    if any(key in RECIPES[name].settings for name in recipes if name in RECIPES):
+    recipes = {run.settings.get("recipe") for run in comparison.runs} - {None, ""}
+    if "." in key and any(name not in RECIPES or key in RECIPES[name].settings for name in recipes):
         return "recipe"
+    section, is_option, _ = key.partition(".options.")
+    if is_option and any(varied.startswith(f"{section}.") for varied in comparison.keys):
+        return "follows"
     if any(varied.startswith(_PROVENANCE.get(key, ())) for varied in comparison.keys):
         return "follows"
     return "harmless" if key.startswith(_HARMLESS) else "undeclared"

@@ -17,10 +17,13 @@ from grpo_jax.errors import UsageError
 from grpo_jax.records import files
 from grpo_jax.records.run import RunDirectory
 from grpo_jax.records.sweep import SweepDirectory, SweepEntry
+from grpo_jax.settings import flatten
 from grpo_jax.training.config import RunConfig
 from grpo_jax.training.interrupts import deferred_interrupts
-from grpo_jax.training.run import run_training
+from grpo_jax.training.method import load_method
+from grpo_jax.training.run import open_run, run_training
 from grpo_jax.training.setup import prepare
+from grpo_jax.user_code import without_hashes
 
 _POLL_SECONDS = 0.2
 _REQUEUE_WAIT_SECONDS = 120
@@ -53,10 +56,8 @@ class Job:
 
 
 class Launcher(Protocol):
-    shares_devices: bool  # whether runs use this process's devices, so it can try them first
-
-    def check(self) -> None:
-        """Raises `UsageError` if this launcher cannot work here."""
+    def check(self, jobs: Sequence[Job]) -> None:
+        """Raises `UsageError` if this launcher cannot train these jobs here."""
 
     def train(
         self, directory: SweepDirectory, jobs: Sequence[Job]
@@ -64,10 +65,10 @@ class Launcher(Protocol):
         """Yields each job as it ends, with its error if it failed."""
 
 
-def attempt(config: RunConfig, run: RunDirectory) -> str | None:
+def attempt(config: RunConfig, run: RunDirectory, **data: Any) -> str | None:
     """Trains one run, and returns why it failed if it did."""
     try:
-        run_training(prepare(config), run, run.path.name)
+        run_training(config, *open_run(config, **data), run, run.path.name)
     except UsageError as error:
         return str(error)
     except Exception as error:
@@ -76,19 +77,32 @@ def attempt(config: RunConfig, run: RunDirectory) -> str | None:
     return None
 
 
+@dataclasses.dataclass
 class InProcess:
-    """One run after another, sharing compiled programs."""
+    """One run after another, sharing compiled programs. `data` are rows given from Python."""
 
-    shares_devices = True
+    data: dict[str, Any] = dataclasses.field(default_factory=dict)
 
-    def check(self) -> None:
-        pass
+    def check(self, jobs: Sequence[Job]) -> None:
+        """A fault that all runs share, or one in a function's shape, is the sweep's own."""
+        variants, errors = [job.config for job in jobs if job.entry.seed == jobs[0].entry.seed], []
+        for config in variants:
+            try:
+                model, collector = prepare(config, **self.data)
+            except UsageError as error:
+                errors.append(error)
+                continue
+            for other in (c for c in variants if c.task == config.task):
+                load_method(other, model.mesh, len(collector.task.scorer.names))
+            return
+        if errors:
+            raise errors[0]
 
     def train(
         self, directory: SweepDirectory, jobs: Sequence[Job]
     ) -> Iterator[tuple[Job, str | None]]:
         for job in jobs:
-            yield job, attempt(job.config, directory.run(job.entry))
+            yield job, attempt(job.config, directory.run(job.entry), **self.data)
 
 
 @dataclasses.dataclass
@@ -96,9 +110,9 @@ class SideBySide:
     """Worker processes, each with its own devices or cores, that take jobs from one list."""
 
     workers: int
-    shares_devices: bool = False
 
-    def check(self) -> None:
+    def check(self, jobs: Sequence[Job]) -> None:
+        _check_portable(jobs)
         self._shares = _device_shares(self.workers)
 
     def train(
@@ -137,9 +151,9 @@ class Slurm:
 
     options: dict[str, str]
     cluster: str = "slurm"
-    shares_devices: bool = False
 
-    def check(self) -> None:
+    def check(self, jobs: Sequence[Job]) -> None:
+        _check_portable(jobs)
         try:
             import submitit  # noqa: F401
         except ImportError:
@@ -201,6 +215,16 @@ class _Requeueable:
             self.process.terminate()
             self.process.wait()
         return submitit.helpers.DelayedSubmission(_Requeueable(self.ticket))
+
+
+def _check_portable(jobs: Sequence[Job]) -> None:
+    for job in jobs:
+        for key, value in flatten(to_dict(job.config)).items():
+            if key != "recipe" and without_hashes(str(value)) != str(value):
+                raise UsageError(
+                    f"{key}={value} is a Python object, which other processes cannot import. "
+                    "Define it at the top level of a file, or leave out --jobs and --slurm"
+                )
 
 
 def _worker_command(*tickets: str) -> list[str]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from grpo_jax.errors import UsageError
 from grpo_jax.records import audit
-from grpo_jax.records.batch import Batch
+from grpo_jax.records.batch import Record
 from grpo_jax.study.comparison import Comparison
 from grpo_jax.study.runs import Run
 
@@ -57,43 +57,45 @@ def _from_run(run: Run, count: int) -> dict[int, list[Group]]:
         if not (steps := audit.recorded_steps(run.directory.audit)):
             return {}
         wanted = {steps[0], steps[(len(steps) - 1) // 2], steps[-1]}
-        batches = audit.read_batches(run.directory.audit, steps=wanted, problems=run.problems)
-        return {step: list(_groups(batch, count)) for step, batch in batches}
+        records = audit.read_records(run.directory.audit, steps=wanted, problems=run.problems)
+        return {step: list(_groups(record, count)) for step, record in records}
     except (UsageError, OSError) as error:
         run.problems.append(str(error))
         return {}
 
 
-def _groups(batch: Batch, count: int) -> Iterator[Group]:
+def _groups(record: Record, count: int) -> Iterator[Group]:
     """Informative and flat groups by turns, each with its best and its worst rollouts."""
-    informative = batch.varies(batch.reward)
+    (_, prompts, rollouts, _), (reward, outcome) = record.batch, record.selection
+    informative = rollouts.varies(reward)
     turn = np.where(informative, np.cumsum(informative) - 0.5, np.cumsum(~informative))
     for group in np.argsort(turn, kind="stable")[:count]:
-        rows = np.flatnonzero(batch.group == group)
-        ranked = rows[np.argsort(-batch.reward[rows], kind="stable")]
+        rows = np.flatnonzero(rollouts.group == group)
+        ranked = rows[np.argsort(-reward[rows], kind="stable")]
         if len(ranked) > _ROLLOUTS:
             ranked = np.concatenate([ranked[: _ROLLOUTS // 2], ranked[-_ROLLOUTS // 2 :]])
         yield Group(
-            prompt_id=str(batch.prompt_id[group]),
-            prompt=_shortened(batch.prompt[group]),
-            outcome=str(batch.outcome[group]),
+            prompt_id=str(prompts.id[group]),
+            prompt=_shortened(prompts.text[group]),
+            outcome=str(outcome[group]),
             informative=bool(informative[group]),
             size=len(rows),
-            rollouts=[_rollout(batch, row) for row in ranked],
+            rollouts=[_rollout(record, row) for row in ranked],
         )
 
 
-def _rollout(batch: Batch, row: int) -> Rollout:
-    advantage = batch.advantage[row]
+def _rollout(record: Record, row: int) -> Rollout:
+    names, _, rollouts, rewards = record.batch
+    advantage, mask = record.credit.advantage[row], record.credit.mask[row]
     if np.ndim(advantage):
-        advantage = (advantage * batch.mask[row]).sum() / max(1, batch.mask[row].sum())
+        advantage = (advantage * mask).sum() / max(1, mask.sum())
     return Rollout(
-        text=_shortened(batch.text[row]),
-        rewards=dict(zip(batch.components, batch.rewards[row].tolist(), strict=True)),
-        reward=float(batch.reward[row]),
+        text=_shortened(rollouts.text[row]),
+        rewards=dict(zip(names, rewards.components[row].tolist(), strict=True)),
+        reward=float(record.selection.reward[row]),
         advantage=float(advantage),
-        length=int(batch.length[row]),
-        finish=str(batch.finish[row]),
+        length=int(rollouts.length[row]),
+        finish=str(rollouts.finish[row]),
     )
 
 

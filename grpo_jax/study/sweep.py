@@ -4,21 +4,89 @@ import contextlib
 import dataclasses
 import hashlib
 import json
+import os
 import re
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
-from grpo_jax import terminal
-from grpo_jax.config import to_dict
+from ml_collections import ConfigDict
+
+from grpo_jax import runtime, terminal
+from grpo_jax.config import changed, to_dict
 from grpo_jax.errors import UsageError
 from grpo_jax.records import files
+from grpo_jax.records.run import first_format
 from grpo_jax.records.sweep import SweepDirectory, SweepEntry
-from grpo_jax.study.launch import Job, Launcher
-from grpo_jax.study.sweep_design import Run
+from grpo_jax.study.launch import InProcess, Job, Launcher
+from grpo_jax.study.sweep_design import Point, Run, design, ineffective
 from grpo_jax.training import provenance
-from grpo_jax.training.setup import prepare
+from grpo_jax.training.run import Rows, with_rewards
+
+if TYPE_CHECKING:
+    import pyarrow
 
 _LONGEST_NAME = 120
+
+
+def sweep(
+    config: ConfigDict,
+    workdir: str | os.PathLike[str],
+    *,
+    vary: Mapping[str, Sequence[Any]] | None = None,
+    seeds: int | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    examples: Rows | None = None,
+    eval_examples: Rows | None = None,
+    rewards: Sequence[Callable[..., Any] | str] | None = None,
+) -> "pyarrow.Table":
+    """Trains every run of a grid that `workdir` lacks, then writes and prints the report.
+
+    Args:
+      config: A preset, changed as needed.
+      workdir: The sweep directory.
+      vary: The values of each varied key. The first of each make the baseline.
+      seeds: Use seeds 0 to `seeds` - 1.
+      overrides: As in `train`, like `examples`, `eval_examples` and `rewards`.
+
+    Returns:
+      A row for each run, as `load_sweep` gives it. A run that failed has its `error` there.
+    """
+    from grpo_jax.study import report, results
+
+    runtime.tune_compiler()
+    for key, values in (vary or {}).items():
+        if isinstance(values, str) or not hasattr(values, "__len__") or not len(values):
+            raise UsageError(f"vary[{key!r}] must be a list of values, got {values!r}")
+    if seeds is not None and (not isinstance(seeds, int) or seeds < 1):
+        raise UsageError(f"seeds must be a whole number above 0, got {seeds!r}")
+    directory, overrides = SweepDirectory(workdir), with_rewards(config, overrides, rewards)
+    runs = runs_for(directory, config, None, overrides, vary or {}, seeds)
+    run_sweep(directory, runs, InProcess({"examples": examples, "eval_examples": eval_examples}))
+    report.show_report(report.write_report(directory.path))
+    return results.load_sweep(directory.path)
+
+
+def runs_for(
+    directory: SweepDirectory,
+    config: ConfigDict,
+    points: Sequence[Point] | None,
+    flags: Mapping[str, Any],
+    axes: Mapping[str, Sequence[Any]],
+    seeds: int | None,
+    *,
+    one_at_a_time: bool = False,
+) -> list[Run]:
+    """`design`, with recipes as they were when the directory's sweep began. Warns of idle keys."""
+    version = files.FORMAT_VERSION
+    for entry in directory.read():
+        with contextlib.suppress(UsageError):
+            version = min(version, first_format(directory.run(entry).read_config()))
+    runs = design(
+        config, points, flags, axes, seeds, one_at_a_time=one_at_a_time, format_version=version
+    )
+    for warning in ineffective(runs, changed(config, flags)):
+        terminal.say(f"warning: {warning}")
+    return runs
 
 
 def plan(directory: SweepDirectory, runs: Sequence[Run]) -> tuple[list[Job], list[SweepEntry]]:
@@ -35,15 +103,15 @@ def plan(directory: SweepDirectory, runs: Sequence[Run]) -> tuple[list[Job], lis
         with contextlib.suppress(UsageError):  # a damaged run fails when its turn comes
             if document := directory.run(entry).read_config():
                 values = provenance.stored_settings(document["config"])
-                entry = dataclasses.replace(entry, settings={key: values[key] for key in keys})
+                entry = dataclasses.replace(entry, settings={key: values.get(key) for key in keys})
                 present[_identity(entry)] = entry, document["config"]
     jobs, taken = [], {entry.name.lower() for entry, _ in present.values()}
     for run in runs:
-        settings = json.loads(files.to_json(run.values(keys)))
+        settings = files.as_json(run.values(keys))
         entry = SweepEntry("", settings, run.config.seed)
         if _identity(entry) in present:
             entry, stored = present.pop(_identity(entry))
-            asked = json.loads(files.to_json(to_dict(run.config)))
+            asked = files.as_json(to_dict(run.config))
             provenance.check_settings(directory.run(entry), stored, asked)
         else:
             entry = dataclasses.replace(entry, name=_name(entry, taken))
@@ -55,9 +123,7 @@ def plan(directory: SweepDirectory, runs: Sequence[Run]) -> tuple[list[Job], lis
 def run_sweep(directory: SweepDirectory, runs: Sequence[Run], launcher: Launcher) -> int:
     """Trains the unfinished runs, and returns how many failed. A failure stops no other run."""
     jobs, _ = plan(directory, runs)
-    launcher.check()
-    if launcher.shares_devices:
-        _check_any_can_start([job for job in jobs if job.status(directory) != "finished"])
+    launcher.check([job for job in jobs if job.status(directory) != "finished"])
     with files.claimed(directory.path):
         jobs, others = plan(directory, runs)
         entries = {e.name: e for e in [*(job.entry for job in jobs), *others]}
@@ -78,22 +144,6 @@ def run_sweep(directory: SweepDirectory, runs: Sequence[Run], launcher: Launcher
                 entries[name] = dataclasses.replace(entries[name], error=error)
                 directory.write(list(entries.values()))
         return failed
-
-
-def _check_any_can_start(jobs: Sequence[Job]) -> None:
-    """A fault that all runs share, such as a missing model, is the sweep's and not a run's."""
-    errors = []
-    for job in (job for job in jobs if job.entry.seed == jobs[0].entry.seed):
-        try:
-            notes = prepare(job.config).task.notes
-        except UsageError as error:
-            errors.append(error)
-        else:
-            for note in notes:
-                terminal.say(note)
-            return
-    if errors:
-        raise errors[0]
 
 
 def _outcome(directory: SweepDirectory, job: Job, error: str | None) -> str:

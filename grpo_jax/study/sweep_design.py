@@ -1,13 +1,14 @@
-"""Which runs a sweep has, and whether its settings can make any difference."""
+"""Which runs a sweep has."""
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ml_collections import ConfigDict
 
-from grpo_jax.config import resolve, to_dict, typed
+from grpo_jax.config import changed, idle, resolve, to_dict, typed
 from grpo_jax.errors import UsageError
+from grpo_jax.records.files import FORMAT_VERSION
 from grpo_jax.settings import flatten
 from grpo_jax.training.config import RunConfig
 
@@ -23,7 +24,7 @@ class Run(NamedTuple):
 
     def values(self, keys: Sequence[str]) -> Point:
         flat = flatten(to_dict(self.config))
-        return {key: flat[key] for key in keys}
+        return {key: flat.get(key) for key in keys}
 
 
 def design(
@@ -34,10 +35,12 @@ def design(
     seeds: int | None,
     *,
     one_at_a_time: bool = False,
+    format_version: int = FORMAT_VERSION,
 ) -> list[Run]:
     """Crosses a config's own sweep with more axes, and checks every run before any starts.
 
-    A flag or an axis replaces the same key in `points`. The first run is the baseline.
+    A flag or an axis replaces the same key in `points`. The first run is the baseline. An option
+    goes to the runs whose functions have it.
     """
     flags = typed(flags)
     axes = {key: [typed({key: value})[key] for value in values] for key, values in axes.items()}
@@ -62,118 +65,18 @@ def design(
         raise UsageError(f"the sweep has more than {MOST_RUNS:,} runs")
     merged = [{k: v for part in parts for k, v in part.items()} for parts in grid]
     keys = tuple(dict.fromkeys(key for point in merged for key in point if key != "seed"))
-    configs = (resolve(config, flags | point) for point in merged)
+    how: dict[str, Any] = {"format_version": format_version}
+    configs = [resolve(config, flags | point, spare_options=True, **how) for point in merged]
+    known = {key for run in configs for key in flatten(to_dict(run))}
+    for point in merged:
+        if {*changed(config, flags), *point} - known:
+            resolve(config, flags | point, **how)  # refuses an option that no run has
     return [Run(config, keys) for config in {repr(c): c for c in configs}.values()]
 
 
-def _reused(c: RunConfig) -> bool:
-    stale = c.rollout.staleness > 0 and c.update.old_policy == "sampler"
-    return stale or c.update.minibatches * c.update.epochs > 1
-
-
-def _surrogate(*names: str) -> tuple[Callable[[RunConfig], bool], str]:
-    return lambda c: c.loss.surrogate in names, f"unless loss.surrogate is {' or '.join(names)}"
-
-
-_RATIO_KEYS = (
-    "loss.clip_low loss.clip_high loss.dual_clip loss.weight_min loss.weight_max loss.tau_pos "
-    "loss.tau_neg loss.shift_low loss.shift_high loss.drift_coef loss.ratio_level loss.surrogate"
-)
-# Keys, what a run needs for them to matter, and that condition in words.
-_NEEDS: list[tuple[str, Callable[[RunConfig], object], str]] = [
-    (
-        _RATIO_KEYS,
-        _reused,
-        "with one update per batch, where the ratio is always 1; "
-        "raise update.minibatches or update.epochs",
-    ),
-    ("loss.clip_low loss.clip_high", *_surrogate("clip", "gmpo")),
-    ("loss.dual_clip", *_surrogate("clip")),
-    ("loss.weight_min", *_surrogate("cispo")),
-    ("loss.weight_max", *_surrogate("cispo", "dppo_detached")),
-    ("loss.tau_pos loss.tau_neg", *_surrogate("sapo")),
-    ("loss.shift_low loss.shift_high", *_surrogate("dppo", "dppo_detached")),
-    (
-        "loss.kl_estimator loss.kl_cap loss.kl_times_ratio",
-        lambda c: c.loss.kl_coef,
-        "while loss.kl_coef is 0",
-    ),
-    (
-        "loss.length_constant",
-        lambda c: c.loss.aggregation == "constant",
-        "unless loss.aggregation is constant",
-    ),
-    (
-        "loss.sampler_min loss.sampler_max",
-        lambda c: c.loss.sampler_correction != "none",
-        "while loss.sampler_correction is none",
-    ),
-    ("loss.aggregation", lambda c: not c.rollout.ignore_stop, "when all lengths are equal"),
-    (
-        "advantage.ddof advantage.eps",
-        lambda c: (
-            c.advantage.normalization != "none"
-            or c.advantage.estimator == "gdpo"
-            or bool(c.process.rewards)
-        ),
-        "while advantage.normalization is none",
-    ),
-    (
-        "rollout.max_rounds",
-        lambda c: c.rollout.flat_groups in ("resample", "extend"),
-        "unless rollout.flat_groups is resample or extend",
-    ),
-    ("rollout.flat_on", lambda c: c.rollout.flat_groups != "keep", "while flat groups are kept"),
-    ("update.old_policy", lambda c: c.rollout.staleness, "while rollout.staleness is 0"),
-    ("reference.refresh_every", lambda c: c.uses_reference, "without a KL term"),
-    ("critic.learning_rate critic.value_clip", lambda c: c.uses_critic, "without a critic"),
-    (
-        "critic.value_clip",
-        lambda c: c.update.minibatches * c.update.epochs > 1,
-        "with one update per batch",
-    ),
-    ("curriculum.revisit", lambda c: c.curriculum.active, "without a curriculum"),
-    ("tree.branches tree.fork_every", lambda c: c.tree.depth, "while tree.depth is 0"),
-    ("process.weight", lambda c: c.process.rewards, "without process.rewards"),
-    (
-        "rollout.step_delimiter rollout.step_tokens",
-        lambda c: c.tree.depth or c.process.rewards,
-        "without tree.depth or process.rewards",
-    ),
-    (
-        "episode.max_turns episode.turn_tokens episode.observation_tokens shaping.malformed",
-        lambda c: c.task.multi_turn,
-        "without task.environment or task.tools",
-    ),
-    ("optimizer.momentum", lambda c: c.optimizer.name == "sgd", "on AdamW"),
-    ("optimizer.b1 optimizer.b2 optimizer.eps", lambda c: c.optimizer.name == "adamw", "on SGD"),
-    (
-        "optimizer.final_fraction",
-        lambda c: c.optimizer.schedule != "constant",
-        "while optimizer.schedule is constant",
-    ),
-    ("model.lora_alpha", lambda c: c.model.lora_rank, "while model.lora_rank is 0"),
-    (
-        "model.layers model.width model.heads model.kv_heads model.mlp_width",
-        lambda c: not c.model.name,
-        "on a pretrained model",
-    ),
-    (
-        "warm_start.batch_size warm_start.learning_rate",
-        lambda c: c.warm_start.steps,
-        "while warm_start.steps is 0",
-    ),
-]
-
-
-def ineffective(runs: Sequence[Run]) -> list[str]:
-    """Names the varied keys that change nothing in any run."""
+def ineffective(runs: Sequence[Run], fixed: Sequence[str] = ()) -> list[str]:
+    """Names the varied keys, and those in `fixed`, that change nothing in any run."""
     keys = runs[0].keys
     values = [run.values(keys) for run in runs]
     varied = [key for key in keys if any(v[key] != values[0][key] for v in values)]
-    warnings: dict[str, str] = {}
-    for names, needs, condition in _NEEDS:
-        if not any(needs(run.config) for run in runs):
-            for key in set(names.split()).intersection(varied):
-                warnings.setdefault(key, f"{key} is varied, but has no effect {condition}")
-    return [warnings[key] for key in varied if key in warnings]
+    return idle([run.config for run in runs], dict.fromkeys([*varied, *fixed]))

@@ -1,10 +1,8 @@
-"""From a step's rewards to its advantages: the objective's functions, applied to flat rollouts.
+"""From a batch's rewards to its advantages, by the estimator. An audit replays this."""
 
-Arrays are NumPy, with a row for each of R rollouts; `group` `[R]` holds sorted ids from 0, and
-groups may be uneven. The result is deterministic, so that an audit can replay it.
-"""
-
-import dataclasses
+import contextlib
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,193 +11,204 @@ import numpy as np
 
 from grpo_jax import objective
 from grpo_jax.errors import UsageError
-from grpo_jax.objective.advantages import BASELINES, NORMALIZATIONS
-from grpo_jax.objective.settings import Settings
+from grpo_jax.records.batch import Batch, Credit, Predictions, Selection, take
 from grpo_jax.rollout.grid import Grid, on_host
-from grpo_jax.rollout.shaping import PENALTIES, ShapingConfig, trained_mask
-from grpo_jax.settings import setting
-
-ESTIMATORS = (
-    "group",
-    "length_weighted",
-    "token_whitened",
-    "gdpo",
-    "pass_at_k",
-    "best_of_group",
-    "discounted_return",
-    "tree",
-    "gae",
-)
-_OWNERS = {
-    "k": ("pass_at_k",),
-    "gamma": ("discounted_return", "gae"),
-    "lam": ("gae",),
-    "whiten_over": ("gdpo",),
-}
+from grpo_jax.training.config import RunConfig
+from grpo_jax.training.tracing import Bound, bind
+from grpo_jax.user_code import describe_error
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class AdvantageConfig(Settings):
-    """How rewards become advantages. `normalization` and `baseline` apply to each estimator."""
+class Estimator:
+    """Calls `advantage.estimator` on the accepted groups, with the inputs that it names.
 
-    estimator: str = setting("group", "The kind of advantage.", choices=ESTIMATORS)
-    normalization: str = setting("std", "What the advantage is divided by.", choices=NORMALIZATIONS)
-    baseline: str = setting("mean", "What is subtracted from the reward.", choices=BASELINES)
-    ddof: int = setting(0, "0 for the population std, 1 for the sample std.", choices=(0, 1))
-    eps: float = setting(1e-6, "Added to the divisor.", least=0)
-    min_std: float = setting(0.0, "Floor under the std, for near-uniform groups.", least=0)
-    k: int = setting(2, "Attempts allowed (pass_at_k).", least=1)
-    gamma: float = setting(1.0, "Discount per token (discounted_return, gae).", least=0, most=1)
-    lam: float = setting(0.95, "How little the critic is trusted (gae).", least=0, most=1)
-    whiten_over: str = setting(
-        "sequences", "What the last standardisation counts (gdpo).", choices=("sequences", "tokens")
-    )
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        for name, owners in _OWNERS.items():
-            if self.estimator not in owners:
-                self._refuse_ignored(name, f"unless estimator is {' or '.join(owners)}")
-        if self.estimator == "gae" and (self.normalization, self.baseline) != ("none", "none"):
-            raise ValueError(
-                "estimator: gae needs normalization and baseline to be none, since the critic "
-                "takes their place; recipe=ppo sets all three"
-            )
-        if self.normalization not in ("std", "batch_std"):
-            self._refuse_ignored("min_std", "unless normalization is std or batch_std")
-        if self.estimator in ("length_weighted", "best_of_group"):
-            self._refuse_ignored("baseline", f"on {self.estimator}, which has its own")
-        if self.estimator == "pass_at_k" and self.normalization != "none":
-            raise ValueError(
-                "normalization: must be none for the pass_at_k estimator, "
-                "whose weights a divisor would cancel"
-            )
-
-    @property
-    def divisor(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("normalization", "ddof", "eps", "min_std")}
-
-
-def check_credit(
-    advantage: AdvantageConfig, shaping: ShapingConfig, *, group_size: int | None = None
-) -> None:
-    """Refuses settings that are valid apart but not together. Call it before compiling."""
-    conflicts = {
-        "gdpo": ((*PENALTIES, "reward_min", "reward_max"), "reads the unshaped components"),
-        "pass_at_k": (PENALTIES, "needs rewards of 0 or 1"),
-        "tree": (("kl_coef",), "credits shared segments; use loss.kl_coef"),
-    }
-    names, reason = conflicts.get(advantage.estimator, ((), ""))
-    for name in filter(shaping.is_on, names):
-        raise UsageError(
-            f"shaping.{name}: cannot be used with advantage.estimator={advantage.estimator}, "
-            f"which {reason}"
-        )
-    if advantage.estimator == "pass_at_k" and group_size is not None and advantage.k > group_size:
-        raise UsageError(
-            f"advantage.k: expected at most the group size, {group_size}; got {advantage.k}"
-        )
-
-
-def returns_differ_by_token(advantage: AdvantageConfig, shaping: ShapingConfig) -> bool:
-    """Without a discount or KL in the reward, every token's return is its rollout's reward."""
-    uneven = shaping.is_on("kl_coef") or advantage.gamma != 1
-    return advantage.estimator == "discounted_return" and uneven
-
-
-def assign_credit(
-    advantage: AdvantageConfig,
-    shaping: ShapingConfig,
-    *,
-    reward: np.ndarray,
-    components: np.ndarray,
-    weights: np.ndarray,
-    group: np.ndarray,
-    mask: np.ndarray,
-    truncated: np.ndarray,
-    old_logp: np.ndarray | None = None,
-    ref_logp: np.ndarray | None = None,
-) -> tuple[np.ndarray, np.ndarray]:
-    """Returns float32 advantages and the boolean mask `[R, T]` to train on.
-
-    Advantages are `[R]`, or `[R, T]` from `discounted_return` with a discount or KL in the
-    reward. That estimator charges KL token by token; the others subtract a rollout's total from
-    its reward. `reward` comes from `shape_rewards`, and `old_logp` and `ref_logp` `[R, T]` are
-    needed when `shaping.kl_coef` is not 0.
-
-    Raises:
-      UsageError: The rewards do not suit the estimator, or `check_credit` objects.
+    It is compiled if it can be traced. Otherwise, as with NumPy code, it runs as it is.
     """
-    check_credit(advantage, shaping)
-    check_rewards(advantage, shaping, reward, components, weights)
-    grid, mask = Grid(group), np.asarray(mask, bool)
-    trained = trained_mask(shaping, mask, truncated)
-    by_token = returns_differ_by_token(advantage, shaping)
-    inputs: dict[str, Any] = {
-        "rewards": grid.spread("reward", reward, np.nan),
-        "lengths": grid.spread("mask", trained.sum(-1)),
-    }
-    if advantage.estimator == "gdpo":
-        inputs["components"], inputs["weights"] = grid.spread_components(components, weights)
-    if by_token:
-        inputs["trained"] = grid.spread_tokens("mask", trained, mask.shape)
-    if shaping.is_on("kl_coef"):
-        for name, values in (("old_logp", old_logp), ("ref_logp", ref_logp), ("mask", mask)):
-            inputs[name] = grid.spread_tokens(name, values, mask.shape)
-    with on_host():
-        advantages = grid.gather(_advantages(advantage, shaping, inputs))
-    return (advantages[:, : mask.shape[1]] if by_token else advantages), trained
+
+    def __init__(self, config: RunConfig) -> None:
+        self._config, self._function = config, config.advantage.function
+        self._call: Callable[..., Any] | None = None
+
+    def credit(
+        self, step: int, batch: Batch, selection: Selection, predictions: Predictions
+    ) -> Credit:
+        """Raises `UsageError` if the estimator fails, or gives what cannot be trained on.
+
+        Step 0 stands for a made-up batch, on which only the result's shape matters.
+        """
+        rollouts, rows = batch.rollouts, selection.accepted[batch.rollouts.group]
+        cut_off = rows & (rollouts.finish == "length") & self._config.shaping.mask_truncated
+        trained = rollouts.sampled & ~cut_off[:, None]
+        if not rows.any():
+            return Credit(np.zeros(len(rows), np.float32), trained)
+        accepted = batch.select(selection.accepted)
+        groups = _Inputs(
+            self._config,
+            step,
+            accepted,
+            selection.reward[rows],
+            trained[rows],
+            take(predictions, rows),
+        )
+        with on_host():
+            advantages, *returns = self._estimate(groups, np.flatnonzero(selection.accepted))
+            if accepted.rewards.step_rewards is not None and not groups.names("token_rewards"):
+                advantages = groups.with_process_supervision(advantages)
+
+        def in_batch(values: np.ndarray) -> np.ndarray:
+            whole = np.zeros((len(rows), *values.shape[1:]), np.float32)
+            whole[rows] = values
+            return whole
+
+        return Credit(in_batch(advantages), trained, *map(in_batch, returns))
+
+    def _estimate(self, groups: "_Inputs", numbers: np.ndarray) -> list[np.ndarray]:
+        """The advantages of each rollout or token, and then the critic's targets if it has one."""
+        function = self._function
+        inputs = {name: getattr(groups, name) for name in function.inputs}
+        groups.refuse_negative_rewards()
+        if self._call is None:
+            self._call = self._uncompiled
+            with contextlib.suppress(Exception):
+                bound = bind(function, lambda bound: _compiled(bound, inputs))
+                self._call = functools.partial(_compiled, bound)
+        try:
+            result = self._call(inputs)
+        except Exception as error:
+            raise function.fault(f"failed with {describe_error(error)}") from error
+
+        by_rollout, by_token = groups.grid.shape, (*groups.grid.shape, groups.scored.shape[1])
+        results = list(result) if isinstance(result, tuple) else [result]
+        shapes = [getattr(x, "shape", type(x).__name__) for x in results]
+        if groups.names("values"):
+            allowed = [[by_rollout, by_token], [by_token, by_token]]
+            expected = f"advantages, and the critic's targets [B, G, T] = {by_token}"
+        else:
+            allowed = [[by_rollout], [by_token]]
+            expected = f"advantages [B, G] = {by_rollout} or [B, G, T] = {by_token}"
+        if shapes not in allowed:
+            raise function.fault(f"must return {expected}, not {', '.join(map(str, shapes))}")
+        return [self._usable(groups.grid.gather(x), groups, numbers) for x in results]
+
+    def _uncompiled(self, inputs: dict[str, Any]) -> Any:
+        return self._function(
+            **{k: jnp.asarray(v) if isinstance(v, np.ndarray) else v for k, v in inputs.items()}
+        )
+
+    def _usable(self, values: np.ndarray, groups: "_Inputs", numbers: np.ndarray) -> np.ndarray:
+        """Zeroes what is unscored, and refuses a trained value that is not finite."""
+        values, reward = values.astype(np.float32), groups.reward
+        counts = groups.scored if values.ndim == 2 else groups.scored.any(axis=1)
+        if groups.step and (bad := np.argwhere(counts & ~np.isfinite(values))).size:
+            group = groups.batch.rollouts.group
+            own = group[bad[0, 0]]
+            raise self._function.fault(
+                f"gave {values[tuple(bad[0])]} in step {groups.step}, for group {numbers[own]} "
+                f"(prompt {groups.batch.prompts.text[own][:80]!r}), whose rewards are "
+                f"{', '.join(f'{r:g}' for r in reward[group == own])}. NaN there marks an unscored "
+                "rollout. The steps before are saved: mend it, and run the same command again"
+            )
+        kept = groups.scored if values.ndim == 2 else ~np.isnan(reward) & np.isfinite(values)
+        return np.where(kept, values, np.float32(0))
 
 
 @jax.jit
-def _advantages(
-    config: AdvantageConfig, shaping: ShapingConfig, inputs: dict[str, jax.Array]
-) -> jax.Array:
-    rewards, lengths = inputs["rewards"], inputs["lengths"]
-    divisor = config.divisor
-    options: dict[str, Any] = divisor | {"baseline": config.baseline}
-    penalty = jnp.zeros((*rewards.shape, 1), rewards.dtype)
-    if shaping.is_on("kl_coef"):
-        logps = inputs["old_logp"], inputs["ref_logp"], inputs["mask"]
-        penalty = -shaping.kl_coef * objective.kl_estimate(*logps, estimator=shaping.kl_estimator)
-    if "trained" in inputs:
-        mask = (inputs["trained"] != 0) & ~jnp.isnan(rewards)[..., None]
-        final = objective.terminal_rewards(objective.group_advantages(rewards, **options), mask)
-        returns = objective.discounted_returns(final + penalty, mask, gamma=config.gamma)
-        return objective.whiten_tokens(returns, mask)
-    rewards += penalty.sum(-1)
-    match config.estimator:
-        case "length_weighted":
-            return objective.length_weighted_advantages(rewards, lengths, **divisor)
-        case "token_whitened" | "discounted_return":  # undiscounted, a return is the reward
-            return objective.token_whitened_advantages(rewards, lengths, **options)
-        case "gdpo":
-            options["lengths"] = lengths if config.whiten_over == "tokens" else None
-            return objective.gdpo_advantages(inputs["components"], inputs["weights"], **options)
-        case "pass_at_k":
-            return objective.pass_at_k_advantages(rewards, config.k, baseline=config.baseline)
-        case "best_of_group":
-            return objective.best_of_group_advantages(rewards, **divisor)
-        case _:
-            return objective.group_advantages(rewards, **options)
+def _compiled(estimator: Bound, inputs: dict[str, Any]) -> Any:
+    return estimator(**inputs)
 
 
-def check_rewards(
-    advantage: AdvantageConfig,
-    shaping: ShapingConfig,
-    reward: np.ndarray,
-    components: np.ndarray,
-    weights: np.ndarray,
-) -> None:
-    if advantage.estimator == "pass_at_k":
-        graded = np.setdiff1d(reward[~np.isnan(reward)], (0, 1))
-        if graded.size:
-            raise UsageError(
-                f"advantage.estimator=pass_at_k needs rewards of 0 or 1, got {graded[0]:g}"
-            )
-    if advantage.normalization == "mean" and (shaping.reward_min is None or shaping.reward_min < 0):
-        raw = components if advantage.estimator == "gdpo" else np.nansum(components * weights, -1)
-        if np.any(raw < 0):
+class _Inputs:
+    """The accepted groups. Each name in `ESTIMATOR_INPUTS` is an attribute, made when read."""
+
+    def __init__(
+        self,
+        config: RunConfig,
+        step: int,
+        batch: Batch,
+        reward: np.ndarray,
+        trained: np.ndarray,
+        predictions: Predictions,
+    ) -> None:
+        self._config, self._predictions, self._trained = config, predictions, trained
+        self.batch, self.reward, self.scored = batch, reward, trained & ~np.isnan(reward)[:, None]
+        self.grid = Grid(batch.rollouts.group, config.rollout.prompts_per_step)
+        self.step, self.depth, self.branches = step, config.tree.depth, config.tree.branches
+
+    def __getattr__(self, name: str) -> np.ndarray:
+        rollouts, rewards = self.batch.rollouts, self.batch.rewards
+        stored = {
+            "components": rewards.components,
+            "weights": rewards.weights,
+            "mask": self.scored,
+            "tokens": rollouts.tokens,
+            "entropy": rollouts.token_entropy,
+            "sampler_logp": rollouts.sampler_logp,
+            "levels": rollouts.level,
+            **self._predictions._asdict(),
+        }
+        return self.grid.spread(stored[name], np.nan if name == "components" else 0)
+
+    def names(self, name: str) -> bool:
+        return name in self._config.advantage.function.inputs
+
+    @property
+    def rewards(self) -> np.ndarray:
+        """Shaped, and less the rollout's whole KL unless the estimator charges that by token."""
+        rewards = self.grid.spread(self.reward, np.nan)
+        if self.kl_rewards is None or self.names("kl_rewards"):
+            return rewards
+        return rewards + self.kl_rewards.sum(axis=-1)
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return self.grid.spread(self.scored.sum(axis=1, dtype=np.float32))
+
+    @property
+    def truncated(self) -> np.ndarray:
+        return self.grid.spread(self.batch.rollouts.finish == "length")
+
+    @functools.cached_property
+    def kl_rewards(self) -> np.ndarray | None:
+        shaping = self._config.shaping
+        if not shaping.kl_coef:
+            return None
+        # Format 1 took the sampler's log-probabilities, and stored no others.
+        old_logp = self.sampler_logp if self._predictions.old_logp is None else self.old_logp
+        sampled = self.grid.spread(self.batch.rollouts.sampled)
+        kl = objective.kl_estimate(old_logp, self.ref_logp, sampled, estimator=shaping.kl_estimator)
+        return np.float32(-shaping.kl_coef) * np.asarray(kl)
+
+    @property
+    def token_rewards(self) -> np.ndarray:
+        """The outcome on the last token, each step's score on its last, and the KL on every one."""
+        process, steps, mask = self._config.process, self.batch.rewards.step_rewards, self.mask
+        outcome = self.grid.spread(process.outcome_weight * self.reward)
+        total = np.array(objective.terminal_rewards(outcome, mask))
+        if steps is not None:
+            total += self.grid.spread(process.weight * np.nan_to_num(steps))
+        return mask * (total if self.kl_rewards is None else total + self.kl_rewards)
+
+    def with_process_supervision(self, advantages: np.ndarray) -> np.ndarray:
+        """[R, T] the outcome's advantages, plus DeepSeekMath's for the steps."""
+        process, settings = self._config.process, self._config.advantage
+        assert self.batch.rewards.step_rewards is not None
+        of_steps = objective.process_advantages(
+            self.grid.spread(self.batch.rewards.step_rewards),
+            self.grid.spread(self._trained),
+            ddof=settings.ddof,
+            eps=settings.eps,
+            min_std=settings.min_std,
+        )
+        of_outcome = advantages.reshape(len(advantages), -1) * self._trained
+        return process.outcome_weight * of_outcome + process.weight * self.grid.gather(of_steps)
+
+    def refuse_negative_rewards(self) -> None:
+        config, rewards = self._config, self.batch.rewards
+        floor = config.shaping.reward_min
+        if config.advantage.function.settings.get("normalization") != "mean":
+            return
+        summed = np.nansum(rewards.components * rewards.weights, axis=-1)
+        raw = summed if self.names("rewards") else rewards.components
+        if (floor is None or floor < 0) and np.any(raw < 0):
             raise UsageError(
                 "advantage.normalization=mean divides by the mean reward, so rewards must not be "
                 f"negative; got {np.nanmin(raw):g}. Shift them, or set shaping.reward_min=0"

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +14,13 @@ from grpo_jax.training.state import Progress
 
 
 @dataclasses.dataclass
-class _Selected:
-    """An Orbax preservation policy that keeps the checkpoint chosen on validation."""
+class _Kept:
+    """An Orbax preservation policy that keeps some steps for good."""
 
-    step: int | None = None
+    steps: Container[int | None] = ()
 
     def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
-        return [checkpoint.step == self.step for checkpoint in checkpoints]
+        return [checkpoint.step in self.steps for checkpoint in checkpoints]
 
 
 def location(run: RunDirectory, document: dict[str, Any]) -> str:
@@ -45,16 +45,18 @@ class Checkpoints:
         self, directory: str, latest: int | None = None, keep: int = 1, *, read_only: bool = False
     ) -> None:
         self._directory, self._latest, self._keep = directory, latest, keep
-        self._read_only, self._selected = read_only, _Selected()
+        self._read_only, self._kept = read_only, _Kept()
         self._manager: Any = None
 
-    def save(self, parts: dict[str, Any], progress: Progress, selected: int | None = None) -> None:
+    def save(
+        self, parts: dict[str, Any], progress: Progress, kept: Container[int | None] = ()
+    ) -> None:
         """Copies the parts to the host and returns; `close` or the next save waits for the rest."""
         if progress.step == self._latest:
             return
         with self._reporting(f"cannot write the checkpoint of step {progress.step}") as ocp:
             self._manager.wait_until_finished()
-            self._selected.step = selected
+            self._kept.steps = kept
             items = {name: ocp.args.StandardSave(tree) for name, tree in parts.items()}
             host = {"format_version": FORMAT_VERSION} | dataclasses.asdict(progress)
             args = ocp.args.Composite(progress=ocp.args.JsonSave(host), **items)
@@ -89,7 +91,7 @@ class Checkpoints:
                 policies = ocp.checkpoint_managers
                 options = ocp.CheckpointManagerOptions(
                     preservation_policy=policies.AnyPreservationPolicy(
-                        [policies.LatestN(self._keep), self._selected]
+                        [policies.LatestN(self._keep), self._kept]
                     ),
                     cleanup_tmp_directories=not self._read_only,
                     create=not self._read_only,

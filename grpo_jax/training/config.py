@@ -1,42 +1,199 @@
 """A run's settings, typed and checked. Each section belongs to the code that reads it."""
 
 import dataclasses
+import functools
 import math
 from typing import Any
 
+import optax
+
+from grpo_jax import functions
+from grpo_jax.engine.requests import Sampling
 from grpo_jax.errors import UsageError
+from grpo_jax.functions import Function, options_setting
+from grpo_jax.methods.estimators import ESTIMATORS
+from grpo_jax.methods.optimizers import OPTIMIZERS, from_optax
 from grpo_jax.models.sharding import MeshConfig
 from grpo_jax.models.source import ModelConfig
-from grpo_jax.objective import LossConfig
+from grpo_jax.objective import LossConfig, named
+from grpo_jax.objective.advantages import BASELINES, NORMALIZATIONS
+from grpo_jax.objective.config import SETTINGS, SURROGATE_SETTINGS
 from grpo_jax.recipes import RECIPES
-from grpo_jax.rollout.branching import TreeConfig
 from grpo_jax.rollout.config import RolloutConfig
-from grpo_jax.rollout.credit import AdvantageConfig, check_credit, returns_differ_by_token
 from grpo_jax.rollout.curriculum import CurriculumConfig
 from grpo_jax.rollout.episodes import EpisodeConfig
 from grpo_jax.rollout.prompts import PromptConfig
-from grpo_jax.rollout.shaping import ShapingConfig
+from grpo_jax.rollout.selection import TERMS, ShapingConfig
 from grpo_jax.rollout.steps import ProcessConfig
-from grpo_jax.settings import Settings, setting
+from grpo_jax.rollout.trees import TreeConfig
+from grpo_jax.settings import Needs, Settings, setting
 from grpo_jax.tasks.config import TaskConfig, split_list
-from grpo_jax.training.optimizer import OptimizerConfig
+
+ESTIMATOR_INPUTS = (
+    *("rewards", "components", "weights", "lengths", "truncated", "step"),
+    *("mask", "tokens", "entropy", "sampler_logp", "old_logp", "ref_logp"),
+    *("kl_rewards", "token_rewards", "values", "levels", "depth", "branches"),
+)
+LOSS_INPUTS = ("ref_logp", "sampler_logp", "entropy")  # after its five positional arguments
+
+_DIVIDES: Needs = (
+    lambda run: run.advantage.normalization != "none" or "components" in run.estimator_inputs,
+    "while advantage.normalization is none",
+)
+_HAS_STD: Needs = (
+    lambda run: "std" in run.advantage.normalization,
+    "unless advantage.normalization is a std",
+)
+_CRITIC: Needs = (lambda run: run.uses_critic, "without a critic")
+_WARM: Needs = (lambda run: run.warm_start.steps, "while warm_start.steps is 0")
+
+
+def _values(section: Any, names: tuple[str, ...]) -> dict[str, Any]:
+    return {name: getattr(section, name) for name in names}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class AdvantageConfig(Settings):
+    OFFERED = (
+        "normalization",
+        "baseline",
+        "ddof",
+        "eps",
+        "min_std",
+        "k",
+        "gamma",
+        "lam",
+        "whiten_over",
+    )
+
+    estimator: str = setting(
+        "group", "Turns rewards into advantages.", choices=tuple(ESTIMATORS), code=True
+    )
+    normalization: str = setting("std", "What the advantage is divided by.", choices=NORMALIZATIONS)
+    baseline: str = setting("mean", "What is subtracted from the reward.", choices=BASELINES)
+    ddof: int = setting(
+        0, "0 for the population std, 1 for the sample std.", choices=(0, 1), needs=_DIVIDES
+    )
+    eps: float = setting(1e-6, "Added to the divisor.", least=0, needs=_DIVIDES)
+    min_std: float = setting(
+        0.0, "Floor under the std, for near-uniform groups.", least=0, needs=_HAS_STD
+    )
+    k: int = setting(2, "Attempts allowed (pass_at_k).", least=1)
+    gamma: float = setting(1.0, "Discount per token (discounted_return, gae).", least=0, most=1)
+    lam: float = setting(0.95, "How little the critic is trusted (gae).", least=0, most=1)
+    whiten_over: str = setting(
+        "sequences", "What the last standardisation counts (gdpo).", choices=("sequences", "tokens")
+    )
+    options: dict[str, Any] = options_setting("the estimator")
+
+    @functools.cached_property
+    def function(self) -> Function:
+        return functions.load(
+            *("advantage.estimator", self.estimator, ESTIMATORS, ESTIMATOR_INPUTS),
+            settings=_values(self, self.OFFERED),
+            options=self.options,
+        )
+
+    @property
+    def functions(self) -> list[Function]:
+        return [self.function]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TrainerLossConfig(LossConfig):
-    """`LossConfig`, and the one setting that only the trainer reads."""
+    """`LossConfig` with its functions as names, and the settings that only the trainer reads."""
 
-    function: str = setting("", "A `file.py:function` to use in place of `token_losses`.")
+    OFFERED = SURROGATE_SETTINGS
+
+    function: str = setting("", "A function to use in place of `token_losses`.", code=True)
+    options: dict[str, Any] = options_setting("the surrogate and that function")
 
     def __post_init__(self) -> None:
+        Settings.__post_init__(self)
         self.as_loss(1)
 
     def as_loss(self, max_new_tokens: int) -> LossConfig:
-        """The loss itself. Dr. GRPO's constant defaults to the length limit."""
-        fields = {f.name: getattr(self, f.name) for f in dataclasses.fields(LossConfig)}
-        if self.length_constant is None:
-            fields["length_constant"] = max_new_tokens
-        return LossConfig(**fields)
+        """The loss, until a user's surrogate is bound. Dr. GRPO's constant is the length limit."""
+        values = _values(self, SETTINGS) | {
+            "length_constant": self.length_constant or max_new_tokens
+        }
+        return LossConfig(**values | ({"surrogate": "clip"} if ":" in str(self.surrogate) else {}))
+
+    @functools.cached_property
+    def functions(self) -> list[Function]:
+        surrogate = functions.load(
+            *("loss.surrogate", str(self.surrogate), named.SURROGATES, named.INPUTS),
+            settings=_values(self, self.OFFERED),
+            options=self.options,
+        )
+        if not self.function:
+            return [surrogate]
+        own = "loss.function", self.function, dict[str, Any](), LOSS_INPUTS
+        return [surrogate, functions.load(*own, options=self.options, positional=5)]
+
+
+@dataclasses.dataclass(frozen=True)
+class OptimizerConfig(Settings):
+    OFFERED = ("weight_decay", "b1", "b2", "eps", "momentum")
+
+    name: str = setting(
+        "adamw",
+        "The optimizer. Optax's go by name too, such as `muon` and `lion`.",
+        choices=tuple(OPTIMIZERS),
+        code=True,
+    )
+    learning_rate: float = setting(1e-6, "The peak rate.", least=0)
+    schedule: str = setting(
+        "constant",
+        "How the rate falls after warm-up, over the steps that the run was started with.",
+        choices=("constant", "linear", "cosine"),
+    )
+    warmup_steps: int = setting(0, "Steps over which the rate rises to its peak.", least=0)
+    final_fraction: float = setting(
+        0.0,
+        "Share of the peak at a schedule's end.",
+        least=0,
+        most=1,
+        needs=(lambda run: run.optimizer.schedule != "constant", "while the schedule is constant"),
+    )
+    weight_decay: float = setting(0.0, "Decoupled decay of the matrices.", least=0)
+    max_grad_norm: float = setting(1.0, "Clip the gradient to this norm; 0 does not.", least=0)
+    b1: float = setting(0.9, "Decay of AdamW's first moment.", least=0, below=1)
+    b2: float = setting(0.999, "Decay of AdamW's second moment.", least=0, below=1)
+    eps: float = setting(1e-8, "Added to AdamW's divisor.", least=1e-30)
+    momentum: float = setting(0.0, "Of SGD.", least=0, below=1)
+    options: dict[str, Any] = options_setting("the optimizer")
+
+    @functools.cached_property
+    def function(self) -> Function:
+        known = dict(OPTIMIZERS)
+        settings = _values(self, self.OFFERED) | {"momentum": self.momentum or None}
+        if self.name not in known and (theirs := from_optax(self.name)):
+            known[self.name] = theirs
+        return functions.load(
+            "optimizer.name",
+            self.name,
+            known,
+            ["learning_rate"],
+            settings=settings,
+            options=self.options,
+        )
+
+    @property
+    def functions(self) -> list[Function]:
+        return [self.function]
+
+    def share_of_peak(self, step: int, horizon: int) -> float:
+        """The schedule at a step, counted from 1. Past the horizon it stays at its end."""
+        warm_up, falling = self.warmup_steps, max(1, horizon - self.warmup_steps)
+        if step <= warm_up:
+            return float(optax.linear_schedule(0.0, 1.0, warm_up)(step))
+        schedule = {
+            "constant": optax.constant_schedule(1.0),
+            "linear": optax.linear_schedule(1.0, self.final_fraction, falling),
+            "cosine": optax.cosine_decay_schedule(1.0, falling, self.final_fraction),
+        }[self.schedule]
+        return float(schedule(step - 1 - warm_up))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,8 +202,13 @@ class UpdateConfig(Settings):
     epochs: int = setting(1, "Passes over a batch.", least=1)
     old_policy: str = setting(
         "sampler",
-        "With stale rollouts, ratios are to the weights that sampled, or to the current ones.",
-        choices=("sampler", "current"),
+        "Ratios are to the weights that sampled, to the current weights (which differ with stale "
+        "rollouts), or to the log-probabilities that the sampler recorded.",
+        choices=("sampler", "current", "recorded"),
+        needs=(
+            lambda run: run.rollout.staleness or run.update.old_policy == "recorded",
+            "while rollout.staleness is 0",
+        ),
     )
     microbatch_tokens: int | None = setting(
         None, "Tokens a device takes before gradients accumulate; unset fits memory.", least=1
@@ -58,27 +220,35 @@ class UpdateConfig(Settings):
 
 @dataclasses.dataclass(frozen=True)
 class CriticConfig(Settings):
-    learning_rate: float | None = setting(None, "Unset is ten times the policy's.", least=0)
-    value_clip: float | None = setting(0.2, "How far values move on one batch.", least=0)
-
-    def rate(self, optimizer: OptimizerConfig, step: int, horizon: int) -> float:
-        """It follows the policy's schedule."""
-        peak = 10 * optimizer.learning_rate if self.learning_rate is None else self.learning_rate
-        return dataclasses.replace(optimizer, learning_rate=peak).rate(step, horizon)
+    learning_rate: float | None = setting(
+        None, "Unset is ten times the policy's.", least=0, needs=_CRITIC
+    )
+    value_clip: float | None = setting(
+        0.2,
+        "How far values move on one batch.",
+        least=0,
+        needs=(
+            lambda run: run.uses_critic and run.update.minibatches * run.update.epochs > 1,
+            "without a critic that has several updates per batch",
+        ),
+    )
 
 
 @dataclasses.dataclass(frozen=True)
 class ReferenceConfig(Settings):
     refresh_every: int = setting(
-        0, "Steps after which the reference becomes the policy; 0 never.", least=0
+        0,
+        "Steps after which the reference becomes the policy; 0 never.",
+        least=0,
+        needs=(lambda run: run.uses_reference, "without a KL term"),
     )
 
 
 @dataclasses.dataclass(frozen=True)
 class WarmStartConfig(Settings):
     steps: int = setting(0, "Supervised steps on demonstrations before step 1.", least=0)
-    batch_size: int = setting(32, "Demonstrations in each.", least=1)
-    learning_rate: float = setting(1e-5, "AdamW's rate during them.", least=0)
+    batch_size: int = setting(32, "Demonstrations in each.", least=1, needs=_WARM)
+    learning_rate: float = setting(1e-5, "AdamW's rate during them.", least=0, needs=_WARM)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,6 +269,9 @@ class EvalConfig(Settings):
         super().__post_init__()
         if self.metric not in self.metrics():
             raise UsageError(f"metric must be one of {', '.join(self.metrics())}")
+
+    def sampling(self, training: Sampling) -> Sampling:
+        return dataclasses.replace(training, temperature=self.temperature, top_p=self.top_p)
 
     def sizes(self) -> list[int]:
         """The k of each pass@k and maj@k: powers of two, and all the samples."""
@@ -141,7 +314,12 @@ class RunConfig(Settings):
     max_rollouts: int | None = setting(
         None, "Also stop after the step that has sampled so many training rollouts.", least=1
     )
-    recipe: str = setting("", "A published method's settings.", choices=("", *RECIPES))
+    recipe: str = setting(
+        "",
+        "A published method's settings, or a dictionary of your own.",
+        choices=("", *RECIPES),
+        code=True,
+    )
     model: ModelConfig
     task: TaskConfig
     prompt: PromptConfig
@@ -165,7 +343,6 @@ class RunConfig(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_credit(self.advantage, self.shaping, group_size=self.rollout.group_size)
         if self.update.minibatches > self.rollout.prompts_per_step:
             raise UsageError(
                 f"update.minibatches={self.update.minibatches} is more than the "
@@ -177,11 +354,6 @@ class RunConfig(Settings):
 
     def _check_methods(self) -> None:
         size, tree, process = self.rollout.group_size, self.tree, self.process
-        if size == 1 and (not self.uses_critic or self.rollout.flat_groups != "keep"):
-            raise UsageError(
-                "rollout.group_size must be at least 2, got 1: a group of one is always flat. "
-                "Only recipe=ppo with rollout.flat_groups=keep learns from it"
-            )
         if tree.depth and (size % tree.leaves() or size == tree.leaves()):
             raise UsageError(
                 f"rollout.group_size={size} must hold two or more whole trees, and tree.depth and "
@@ -189,8 +361,6 @@ class RunConfig(Settings):
             )
         if tree.depth and self.task.multi_turn:
             raise UsageError("tree.depth: episodes cannot fork, since their environments cannot")
-        if self.advantage.estimator == "tree" and not tree.depth:
-            raise UsageError("advantage.estimator=tree needs a tree.depth above 0")
         if process.outcome_weight != 1 and not process.rewards:
             raise UsageError("process.outcome_weight has no effect without process.rewards")
         if process.rewards == "environment" and not all(
@@ -217,21 +387,75 @@ class RunConfig(Settings):
         """Whether a run that has come so far has used its steps or its rollouts."""
         return step >= self.steps or rollouts >= (self.max_rollouts or math.inf)
 
+    def learning_rates(self, step: int, horizon: int) -> tuple[float, float]:
+        """The policy's, and the critic's, which follows the same schedule."""
+        peak, own = self.optimizer.learning_rate, self.critic.learning_rate
+        share = self.optimizer.share_of_peak(step, horizon)
+        return share * peak, share * (10 * peak if own is None else own)
+
+    # What follows loads the functions that the settings name.
+
+    def check_functions(self) -> None:
+        estimator = self.advantage.function
+        if self.rollout.group_size == 1 and not (
+            self.rollout.flat_groups == "keep" and (self.uses_critic or not estimator.built_in)
+        ):
+            raise UsageError(
+                "rollout.group_size must be at least 2, got 1: a group of one is always flat. "
+                "Only recipe=ppo, or your own estimator, learns from it, if flat groups are kept"
+            )
+        if "levels" in estimator.inputs and not self.tree.depth:
+            raise estimator.fault("needs a tree.depth above 0")
+        if not {"rewards", "token_rewards"} & {*estimator.inputs}:
+            for name in filter(self.shaping.is_on, TERMS):
+                if name != "kl_coef" or "kl_rewards" not in estimator.inputs:
+                    raise estimator.fault(
+                        f"does not read the shaped rewards, which shaping.{name} changes"
+                    )
+
+    def why_idle(self, key: str, field: dataclasses.Field[Any]) -> str | None:
+        """The case in which a setting changes nothing, if this run is one."""
+        section = getattr(self, key.partition(".")[0])
+        if field.name in getattr(section, "OFFERED", ()) or section is self.loss:
+            readers = [f for f in section.functions if field.name in f.settings]
+            in_steps = section is self.advantage and field.name in ("ddof", "eps", "min_std")
+            if (
+                any(not f.built_in for f in readers)
+                or (section is self.loss and self.loss.function)  # it may read any
+                or (in_steps and self.process.rewards)
+            ):
+                return None
+            if field.name in section.OFFERED and not readers:
+                function = section.functions[0]
+                own = f"; set {function.key.partition('.')[0]}.options.{field.name}"
+                hint = own if field.name in function.options else ""
+                return f"on {function.key}={function.name}, which does not read it{hint}"
+        holds, case = field.metadata["needs"] or (bool, None)
+        return None if holds(self) else case
+
     @property
-    def credits_tokens(self) -> bool:
-        """Whether advantages differ along a rollout."""
-        if returns_differ_by_token(self.advantage, self.shaping):
-            return True
-        return bool(self.process.rewards) or self.advantage.estimator in ("gae", "tree")
+    def estimator_inputs(self) -> tuple[str, ...]:
+        return self.advantage.function.inputs
+
+    @property
+    def predictions(self) -> set[str]:
+        """The forward passes that the advantages need."""
+        of_kl = {"old_logp", "ref_logp"} if self.shaping.kl_coef else set()
+        return of_kl | {"old_logp", "ref_logp", "values"}.intersection(self.estimator_inputs)
 
     @property
     def uses_critic(self) -> bool:
-        return self.advantage.estimator == "gae"
+        return "values" in self.estimator_inputs
 
     @property
     def uses_reference(self) -> bool:
-        return bool(self.loss.kl_coef or self.shaping.kl_coef)
+        in_loss = self.loss.kl_coef or "ref_logp" in self.loss.functions[0].inputs
+        return bool(in_loss) or "ref_logp" in self.predictions
 
     @property
-    def loss_config(self) -> LossConfig:
-        return self.loss.as_loss(self.rollout.max_new_tokens)
+    def ratio_matters(self) -> bool:
+        """False where every built-in surrogate is known to give the same gradient."""
+        update, by_token = self.update, self.process.rewards or self.advantage.estimator != "group"
+        stale = self.rollout.staleness and update.old_policy == "sampler"
+        moved = stale or update.old_policy == "recorded" or update.minibatches * update.epochs > 1
+        return bool(moved or by_token or not self.loss.functions[0].built_in)

@@ -8,13 +8,12 @@ from typing import Any
 import numpy as np
 
 from grpo_jax import terminal
-from grpo_jax.rollout.collect import DIFFICULTY
+from grpo_jax.engine.engine import Engine
+from grpo_jax.rollout.collect import DIFFICULTY, Collector
 from grpo_jax.tasks.example import Example
 from grpo_jax.tasks.readers.table import normalise
-from grpo_jax.training.config import EvalConfig
+from grpo_jax.training.config import EvalConfig, RunConfig
 from grpo_jax.training.evaluation import sample_all
-from grpo_jax.training.setup import Setup
-from grpo_jax.training.state import State
 
 _AT_ONCE = 1024  # rollouts between two moves of the progress bar
 
@@ -50,21 +49,20 @@ class Difficulty:
             yield {"prompt": example.prompt, **columns, "pass_rate": float(rate)}
 
 
-def measure(setup: Setup, state: State, samples: int, limit: int | None) -> Difficulty:
+def measure(
+    config: RunConfig, collector: Collector, engine: Engine, samples: int, limit: int | None
+) -> Difficulty:
     """Samples the first `limit` training prompts as training would."""
-    config, train = setup.config, setup.task.train
+    train = collector.task.train
     examples = train[:limit] if limit else train
     how = EvalConfig(
         samples=samples, temperature=config.rollout.temperature, top_p=config.rollout.top_p
     )
-    policy = state.decoding_weights(setup.dtype, setup.mesh)
     scores: list[np.ndarray] = []
     with terminal.progress("prompts", 0, len(examples)) as show:
-        at_once, scorer = max(_AT_ONCE, samples), setup.task.scorer
-        for batch in sample_all(
-            setup.collector, policy, examples, how, DIFFICULTY, 0, at_once, scorer
-        ):
-            scores += list(batch.score.reshape(-1, samples))
+        at_once, scorer = max(_AT_ONCE, samples), collector.task.scorer
+        for batch in sample_all(collector, engine, examples, how, DIFFICULTY, 0, at_once, scorer):
+            scores += list(batch.rewards.score.reshape(-1, samples))
             show(len(scores), "")
     table = np.array(scores)
     return Difficulty(

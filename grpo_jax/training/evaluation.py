@@ -1,14 +1,13 @@
 """Held-out evaluation: unbiased pass@k and majority vote, overall and by slice."""
 
 import collections
-import dataclasses
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from grpo_jax.models.transformer import Weights
+from grpo_jax.engine.engine import Engine
 from grpo_jax.records.batch import Batch
 from grpo_jax.rollout.collect import Collector
 from grpo_jax.tasks.example import Example
@@ -20,7 +19,7 @@ ROLLOUTS_AT_ONCE = 8192  # bounds the host's memory
 
 def evaluate(
     collector: Collector,
-    weights: Weights,
+    engine: Engine,
     examples: Sequence[Example],
     config: EvalConfig,
     stream: int,
@@ -36,9 +35,9 @@ def evaluate(
     slices: list[str] = []
     mixed = examples[0].task != examples[-1].task  # a mix lists its tasks one after another
     between_parts()
-    for batch in sample_all(collector, weights, examples, config, stream, step):
+    for batch in sample_all(collector, engine, examples, config, stream, step):
         between_parts()
-        slices += batch.slice_names(mixed=mixed).tolist()
+        slices += batch.prompts.slice_names(mixed=mixed).tolist()
         for name, values in _by_prompt(batch, config).items():
             scores[name].append(values)
     table = {name: np.concatenate(values) for name, values in scores.items()}
@@ -57,7 +56,7 @@ def evaluate(
 
 def sample_all(
     collector: Collector,
-    weights: Weights,
+    engine: Engine,
     examples: Sequence[Example],
     config: EvalConfig,
     stream: int,
@@ -66,21 +65,18 @@ def sample_all(
     scorer: Scorer | None = None,
 ) -> Iterator[Batch]:
     """Yields the examples' groups in equal parts, by default with evaluation's scorer."""
-    sampling = dataclasses.replace(
-        collector.config.sampling, temperature=config.temperature, top_p=config.top_p
-    )
+    sampling = config.sampling(collector.config.sampling)
     parts = -(-len(examples) * config.samples // at_once)
     size = -(-len(examples) // parts)
     for first in range(0, len(examples), size):
         yield collector.sample_groups(
-            weights,
+            engine,
             collector.renderer.render(examples[first : first + size]),
             config.samples,
             sampling,
             scorer or collector.task.eval_scorer,
             key=(collector.seed, stream, first, 0),
             finished_steps=step,
-            pad_to=size,
         )[0]
 
 
@@ -96,28 +92,28 @@ def majority_vote(answers: Sequence[str | None], right: Sequence[bool]) -> float
 
 
 def _by_prompt(batch: Batch, config: EvalConfig) -> dict[str, np.ndarray]:
-    n = config.samples
-    right = (batch.score >= config.success).reshape(-1, n)
+    n, rollouts, rewards = config.samples, batch.rollouts, batch.rewards
+    right = (rewards.score >= config.success).reshape(-1, n)
     table = {}
     for k in config.sizes():
         # One minus the chance that k of the n rollouts, drawn without replacement, all fail.
         by_successes = np.array([1 - math.comb(n - c, k) / math.comb(n, k) for c in range(n + 1)])
         table[f"pass@{k}"] = by_successes[right.sum(axis=1)]
-    rows = list(zip(batch.answer.reshape(-1, n).tolist(), right.tolist(), strict=True))
+    rows = list(zip(rewards.answer.reshape(-1, n).tolist(), right.tolist(), strict=True))
     table["maj@1"] = table["pass@1"]
     for k in config.sizes()[1:]:
         # The mean over disjoint sets of k rollouts.
         starts = range(0, n - k + 1, k)
         votes = [[majority_vote(a[i : i + k], r[i : i + k]) for i in starts] for a, r in rows]
         table[f"maj@{k}"] = np.mean(votes, axis=1)
-    unscored = np.isnan(batch.rewards).all(axis=1)
-    reward = np.where(unscored, np.nan, np.nansum(batch.rewards * batch.weights[batch.group], 1))
+    unscored = np.isnan(rewards.components).all(axis=1)
+    reward = np.where(unscored, np.nan, np.nansum(rewards.components * rewards.weights, 1))
     table["reward"] = reward.reshape(-1, n)
-    table["completion_length"] = batch.output_tokens.reshape(-1, n)
-    table["truncated_share"] = (batch.finish == "length").reshape(-1, n)
+    table["completion_length"] = rollouts.output_tokens.reshape(-1, n)
+    table["truncated_share"] = (rollouts.finish == "length").reshape(-1, n)
     table["unscored_share"] = unscored.reshape(-1, n)
-    if batch.turns is not None:
-        table["turns"] = batch.turns.reshape(-1, n)
+    if rollouts.turns is not None:
+        table["turns"] = rollouts.turns.reshape(-1, n)
     return table
 
 

@@ -14,7 +14,7 @@ from grpo_jax import hosts, terminal
 from grpo_jax.records import dashboards
 from grpo_jax.records.alerts import Alert, Watcher
 from grpo_jax.records.audit import AuditWriter
-from grpo_jax.records.batch import Batch
+from grpo_jax.records.batch import Batch, Record
 from grpo_jax.records.run import LOGS, Line, Log, RunDirectory
 from grpo_jax.training.config import RunConfig
 from grpo_jax.training.state import Progress
@@ -65,9 +65,13 @@ class Journal:
             return contextlib.nullcontext()
         return jax.profiler.trace(self._run.path / "profile", create_perfetto_trace=True)
 
-    def record(self, step: int, batch: Batch) -> None:
+    def record(self, step: int, record: Record) -> None:
         if self._audit is not None:
-            self._audit.add(step, batch)
+            self._audit.add(step, record)
+
+    def log_warm_start(self, line: Line) -> None:
+        if hosts.is_leader():
+            self._run.append("warm_start", line)
 
     def log_step(
         self, progress: Progress, batch: Batch, line: Line, from_rewards: dict[str, float]
@@ -79,7 +83,7 @@ class Journal:
         self._append("metrics", line)
         self.step = progress.step
         _warn(self._watcher.on_step(line))
-        rollout, accepted = self._config.rollout, int(batch.accepted.sum())
+        rollout, accepted = self._config.rollout, line["groups_accepted"]
         if line["updates_skipped"]:
             self._tell_once("finite", "a gradient was not finite, so its update was skipped")
         if not accepted:
@@ -90,8 +94,8 @@ class Journal:
                 f"rollout.max_rounds={rollout.max_rounds} gave only {accepted} of "
                 f"{rollout.prompts_per_step} informative groups; training on those",
             )
-        if (failed := np.flatnonzero(batch.finish == "error")).size:
-            error = json.loads(batch.extra[failed[0]])["error"]
+        if (failed := np.flatnonzero(batch.rollouts.finish == "error")).size:
+            error = json.loads(batch.rewards.extra[failed[0]])["error"]
             self._tell_once("episode", f"{failed.size} episode(s) went unscored after {error}")
         retired = line.get("retired_solved", 0) + line.get("retired_failed", 0)
         if retired == line.get("prompts_seen") and progress.position >= self._prompts:

@@ -1,126 +1,200 @@
-"""The compiled programs of an update: a microbatch's loss and gradient, and their sum."""
+"""The one learner: it trains the policy, the critic and the warm start."""
 
-import functools
-from collections.abc import Callable
+import dataclasses
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import Mesh
 
-from grpo_jax import objective
-from grpo_jax.errors import UsageError
-from grpo_jax.models.packing import Packed
-from grpo_jax.models.passes import completion_logp
-from grpo_jax.models.sharding import constrained
+from grpo_jax import hosts
+from grpo_jax.models import sharding
+from grpo_jax.models.model import Model
+from grpo_jax.models.packing import Microbatch, Packed, Packer
+from grpo_jax.models.passes import by_rollout
 from grpo_jax.models.transformer import Transformer, Weights
-from grpo_jax.user_code import describe_error
+from grpo_jax.programs import program
+from grpo_jax.training.losses import PolicyLoss, Targets, ValueLoss
+from grpo_jax.training.optimizer import Optimizer
 
-LossFunction = Callable[..., Any]
+Sums = dict[str, jax.Array]
 
 
-class Targets(NamedTuple):
-    """What the loss reads for R rollouts, or for a microbatch's [D, S] slots.
+class Sequences(NamedTuple):
+    """R completions, each after the prompt of its group."""
 
-    Normalisation and aggregation arrive as numbers, so they do not change the program.
+    prompts: Sequence[np.ndarray] | np.ndarray
+    group: np.ndarray  # [R]
+    tokens: np.ndarray  # [R, T]
+
+
+@dataclasses.dataclass
+class Minibatch:
+    """One update's rollouts, packed once for all epochs. Lists have an entry per microbatch."""
+
+    microbatches: list[Microbatch]
+    targets: list[Targets]
+    tokens: int
+    old: list[Any]  # the predictions before the step; None until the first update has made them
+    reference: list[Any]
+
+
+class Outcome(NamedTuple):
+    """One update's results, still on the device."""
+
+    sums: list[Sums]
+    tokens: int
+    grad_norm: jax.Array
+
+
+@dataclasses.dataclass
+class Learner:
+    """Updates replace `trained` and `optimizer_state`, since they donate the old ones.
+
+    Attributes:
+      trained: All the weights, or LoRA's adapters; and a critic's head.
+      base: The frozen weights under the adapters; empty without LoRA.
     """
 
-    mask: Any  # [R, T]
-    advantages: Any  # [R] or [R, T]
-    weights: Any  # [R, T] each token's share of the update's loss
-    sampler_logp: Any  # [R, T]
+    model: Model
+    loss: PolicyLoss | ValueLoss
+    optimizer: Optimizer
+    trained: Weights
+    base: Weights
+    optimizer_state: Any
+
+    @property
+    def weights(self) -> Weights:
+        return self.base | self.trained
+
+    def predict(self, sequences: Sequences, mask: np.ndarray, weights: Weights) -> np.ndarray:
+        """Log-probabilities or values[R, T] under these weights where `mask`, else zero."""
+        microbatches = self._pack(sequences, mask)
+        return by_rollout(microbatches, self._forward(microbatches, weights), mask)
+
+    def minibatch(
+        self,
+        sequences: Sequences,
+        targets: Targets,
+        needed: np.ndarray,
+        old: Weights | np.ndarray | None = None,
+        reference: Weights | None = None,
+    ) -> Minibatch:
+        """Packs the `needed` tokens.
+
+        Args:
+          old: The predictions[R, T] that the update may not move far from, or the weights that
+            make them. By default the first update's own forward pass gives them.
+          reference: The weights that a KL term is measured from.
+        """
+        micro = self._pack(sequences, needed)
+        before = [m.gather(old) for m in micro] if isinstance(old, np.ndarray) else None
+        return Minibatch(
+            micro,
+            [jax.tree.map(m.gather, targets) for m in micro],
+            int(targets.mask.sum()),
+            before or self._forward(micro, old),
+            self._forward(micro, reference),
+        )
+
+    def gradient(self, mini: Minibatch) -> tuple[Weights, list[Sums]]:
+        """The update's gradient, and each microbatch's part of the loss and diagnostics."""
+        loss, mesh, total, sums = self.loss.compiled_form(), self.model.mesh, None, []
+        for i, (micro, targets) in enumerate(zip(mini.microbatches, mini.targets, strict=True)):
+            first = mini.old[i] is None
+            # Always from the host, so that later updates reuse the first one's program.
+            old = np.zeros_like(targets.weights) if first else hosts.fetch(mini.old[i])
+            arguments = (
+                self.trained,
+                self.base,
+                micro.packed,
+                targets,
+                old,
+                first,
+                mini.reference[i],
+            )
+            grads, predicted, part = _gradient(self._network, mesh, loss, *arguments)
+            if first:
+                mini.old[i] = predicted
+            sums.append(part)
+            # Waiting keeps one microbatch's gradient and activations alive, not all of them.
+            total = grads if total is None else jax.block_until_ready(_add(total, grads))
+            del grads
+        return _zeros(mesh, self.trained) if total is None else total, sums
+
+    def update(self, mini: Minibatch, rate: float) -> Outcome:
+        grads, sums = self.gradient(mini)
+        self.trained, self.optimizer_state, norm = self.optimizer.apply(
+            self.trained, self.optimizer_state, grads, rate
+        )
+        return Outcome(sums, mini.tokens, norm)
+
+    @property
+    def _network(self) -> Transformer:
+        return self.model.network.clone(remat=self.model.sizes.remat)
+
+    def _pack(self, sequences: Sequences, mask: np.ndarray) -> list[Microbatch]:
+        sizes, shards = self.model.sizes, sharding.row_shards(self.model.mesh)
+        packer = Packer(shards, sizes.microbatch_tokens, sizes.update_rollouts)
+        return packer.pack(list(sequences.prompts), sequences.group, sequences.tokens, mask)
+
+    def _forward(self, microbatches: list[Microbatch], weights: Any) -> list[Any]:
+        if weights is None:
+            return [None] * len(microbatches)
+        return [self.loss.forward(self._network, weights, micro.packed) for micro in microbatches]
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def microbatch_gradient(
-    model: Transformer,
+def summarize(outcomes: Sequence[Outcome]) -> dict[str, Any]:
+    """Waits for the updates, and returns the means of their losses, diagnostics and norms."""
+    outcomes = hosts.fetch(outcomes)
+    applied = [o for o in outcomes if np.isfinite(o.grad_norm)]
+    line: dict[str, Any] = dict.fromkeys(("loss", "kl", "clip_fraction", "grad_norm"))
+    line["updates_skipped"] = len(outcomes) - len(applied)
+    if not applied:
+        return line
+    parts = [part for outcome in applied for part in outcome.sums]
+    parts = parts or [dict.fromkeys(("loss", "clip_fraction", "computed_tokens"), np.float32(0))]
+    totals = {name: sum(float(part[name]) for part in parts) for name in parts[0]}
+    computed = max(1, totals.pop("computed_tokens"))
+    # Rollouts that were not computed are never clipped, but say nothing about the rest.
+    counts = {"loss": len(applied), "clip_fraction": max(1, sum(o.tokens for o in applied))}
+    means = {name: total / counts.get(name, computed) for name, total in totals.items()}
+    return line | means | {"grad_norm": float(np.mean([o.grad_norm for o in applied]))}
+
+
+@program("gradient", static_argnums=(0, 1))
+def _gradient(
+    network: Transformer,
     mesh: Mesh,
-    function: LossFunction | None,
-    policy: Weights,
+    loss: PolicyLoss | ValueLoss,
+    trained: Weights,
     base: Weights,
     packed: Packed,
     targets: Targets,
-    old_logp: Any,
-    on_policy: bool,
-    ref_logp: jax.Array | None,
-    loss: objective.LossConfig,
-    temperature: float,
-) -> tuple[Weights, jax.Array, dict[str, jax.Array]]:
-    with_entropy = loss.uses_entropy or function is not None
+    old: Any,
+    first: bool,
+    reference: jax.Array | None,
+) -> tuple[Weights, jax.Array, Sums]:
+    def total(trained: Weights) -> tuple[jax.Array, Any]:
+        new, entropy = loss.predict(network, base | trained, packed)
+        slots = new, entropy, jnp.where(first, jax.lax.stop_gradient(new), old), reference, targets
+        *arrays, rollouts = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), slots)
+        losses, diagnostics = loss.per_token(*arrays, rollouts)  # type: ignore[call-arg]
+        per_token = diagnostics | {"loss": losses * rollouts.weights, "computed_tokens": 1.0}
+        sums = {name: jnp.where(rollouts.mask, x, 0.0).sum() for name, x in per_token.items()}
+        return sums["loss"], (new, sums)
 
-    def total(policy: Weights) -> tuple[jax.Array, Any]:
-        logp, entropy = completion_logp(model, base | policy, packed, temperature, with_entropy)
-        old = jnp.where(on_policy, jax.lax.stop_gradient(logp), old_logp)
-        slots = (logp, entropy if with_entropy else None, old, ref_logp, targets)
-        rollouts = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), slots)
-        value, sums = _losses(function, loss, *rollouts)
-        return value, (logp, sums)
-
-    grads, (logp, sums) = jax.grad(total, has_aux=True)(policy)
-    return constrained(grads, mesh), logp, sums
+    grads, (new, sums) = jax.grad(total, has_aux=True)(trained)
+    return sharding.constrained(grads, mesh), new, sums
 
 
-def accumulated(total: Weights | None, grads: Weights) -> Weights:
-    """Waiting keeps one microbatch's gradient and activations alive, not all of them."""
-    return grads if total is None else jax.block_until_ready(_add(total, grads))
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def zero_gradient(mesh: Mesh, like: Weights) -> Weights:
-    return constrained(jax.tree.map(jnp.zeros_like, like), mesh)
-
-
-def check_function(
-    function: LossFunction, name: str, loss: objective.LossConfig, *, by_token: bool
-) -> None:
-    """Traces a user's loss on small shapes, so that its faults show before any training."""
-    tokens = jax.ShapeDtypeStruct((2, 3), jnp.float32)
-    advantages = tokens if by_token else jax.ShapeDtypeStruct((2,), jnp.float32)
-    targets = Targets(jax.ShapeDtypeStruct((2, 3), bool), advantages, tokens, tokens)
-    reference = tokens if loss.uses_reference else None
-    try:
-        jax.eval_shape(
-            functools.partial(_losses, function), loss, tokens, tokens, tokens, reference, targets
-        )
-    except Exception as error:
-        raise UsageError(f"loss.function={name} failed with {describe_error(error)}") from error
-
-
-def _losses(
-    function: LossFunction | None,
-    loss: objective.LossConfig,
-    logp: jax.Array,
-    entropy: jax.Array | None,
-    old_logp: jax.Array,
-    ref_logp: jax.Array | None,
-    targets: Targets,
-) -> tuple[jax.Array, dict[str, jax.Array]]:
-    """The weighted loss of rollouts[N, T], and the sum of each diagnostic over their tokens."""
-    result = (function or objective.token_losses)(
-        logp,
-        old_logp,
-        targets.advantages,
-        targets.mask,
-        loss,
-        ref_logp=ref_logp,
-        sampler_logp=targets.sampler_logp,
-        entropy=entropy,
-    )
-    losses, diagnostics = result if isinstance(result, tuple) else (result, {})
-    if jnp.shape(losses) != logp.shape:
-        raise ValueError(f"expected a loss per token, {logp.shape}, got {jnp.shape(losses)}")
-    per_token = {
-        **{name: value for name, value in diagnostics.items() if name != "entropy"},
-        "loss": losses * targets.weights,
-        "sampler_gap": jnp.abs(old_logp - targets.sampler_logp),
-        "computed_tokens": 1.0,
-    }
-    if ref_logp is not None and "kl" not in per_token:
-        per_token["kl"] = objective.kl_estimate(logp, ref_logp, targets.mask)
-    sums = {name: jnp.where(targets.mask, value, 0.0).sum() for name, value in per_token.items()}
-    return sums["loss"], sums
-
-
-@functools.partial(jax.jit, donate_argnums=0)
+@program("accumulate", donate_argnums=0)
 def _add(total: Weights, more: Weights) -> Weights:
     return jax.tree.map(jnp.add, total, more)
+
+
+@program("zeros", static_argnums=0)
+def _zeros(mesh: Mesh, like: Weights) -> Weights:
+    return sharding.constrained(jax.tree.map(jnp.zeros_like, like), mesh)

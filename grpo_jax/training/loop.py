@@ -1,29 +1,30 @@
-"""The training loop. Every method runs through it; they differ only in settings."""
+"""The training loop. Every method runs through it."""
 
 import contextlib
 import dataclasses
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
 from grpo_jax import hosts, terminal
+from grpo_jax.engine.engine import Engine
 from grpo_jax.errors import UsageError
-from grpo_jax.models import weights
-from grpo_jax.records.batch import Batch
-from grpo_jax.rollout import collect, judging
+from grpo_jax.records.batch import Record
+from grpo_jax.records.files import as_json
+from grpo_jax.rollout.collect import EVALUATION, VALIDATION, Collector
 from grpo_jax.rollout.curriculum import Curriculum
 from grpo_jax.rollout.diagnostics import batch_statistics
+from grpo_jax.training.advantages import Estimator
 from grpo_jax.training.checkpoints import Checkpoints
+from grpo_jax.training.config import RunConfig
 from grpo_jax.training.evaluation import evaluate
 from grpo_jax.training.interrupts import Interrupted
 from grpo_jax.training.journal import Journal
-from grpo_jax.training.setup import Setup
-from grpo_jax.training.start import saved_parts
-from grpo_jax.training.state import State
+from grpo_jax.training.state import State, saved
 from grpo_jax.training.throughput import model_flops
-from grpo_jax.training.update import Outcome, summarize
+from grpo_jax.training.update import predict, update
+
+Callback = Callable[[int, dict[str, Any]], object]
 
 
 @dataclasses.dataclass
@@ -33,130 +34,105 @@ class Trainer:
     check_interrupt: Raises if the run should stop. Called only where the state is whole.
     """
 
-    setup: Setup
+    config: RunConfig
+    collector: Collector
+    engine: Engine
+    estimator: Estimator
+    state: State
     journal: Journal
     checkpoints: Checkpoints
     horizon: int
     check_interrupt: Callable[[], None]
 
-    def train(self, state: State, title: str) -> None:
-        config, progress = self.setup.config, state.progress
-        try:
-            with terminal.progress(title, progress.step, config.steps) as show:
-                self._evaluate_and_save(state)
-                self.journal.start_clock()
-                while not config.is_over(progress.step, progress.rollouts):
-                    self.check_interrupt()
-                    with self.journal.profiled(progress.step + 1):
-                        line = self._step(state)
-                    show(progress.step, self.journal.status(line))
-                    self._evaluate_and_save(state)
-        except (Interrupted, UsageError) as stop:
-            # Such as a reward function that raised: keep the steps so far for when it is mended.
-            if self.journal.step == progress.step > 0 and not isinstance(stop.__cause__, OSError):
-                with contextlib.suppress(UsageError):
-                    self._save(state)
-            raise
+    def train(self, title: str, callbacks: Sequence[Callback] = ()) -> None:
+        config, progress = self.config, self.state.progress
+        with (
+            self._saving_on(Interrupted, UsageError),
+            terminal.progress(title, progress.step, config.steps) as show,
+        ):
+            self._evaluate_and_save()
+            self.journal.start_clock()
+            while not config.is_over(progress.step, progress.rollouts):
+                self.check_interrupt()
+                with self.journal.profiled(progress.step + 1):
+                    line = self.step()
+                show(progress.step, self.journal.status(line))
+                self._evaluate_and_save()
+                with self._saving_on(BaseException):
+                    for callback in callbacks:
+                        callback(progress.step, as_json(line))
 
-    def _step(self, state: State) -> dict[str, Any]:
-        setup, config, progress = self.setup, self.setup.config, state.progress
+    def step(self) -> dict[str, Any]:
+        """Samples a batch, learns from it, and returns its line of the log."""
+        config, state, progress = self.config, self.state, self.state.progress
         step, started = progress.step + 1, time.perf_counter()
-        rate = config.optimizer.rate(step, self.horizon)
         curriculum = Curriculum(config.curriculum, progress.prompts)
 
-        sampler = state.decoding_weights(setup.dtype, setup.mesh, stale=True)
-        batch, position, logged = setup.collector.collect(
-            sampler, step, progress.position, curriculum
+        self.engine.set_weights(state.sampling_weights())
+        batch, selection, position, logged = self.collector.collect(
+            self.engine, step, progress.position, curriculum
         )
-        del sampler
+        self.engine.set_weights(None)
         collected = time.perf_counter()
-        batch = self._credited(state, batch)
-        progress.step, progress.position = step, position
-        self.journal.record(step, batch)
-        outcomes, of_critic = self._update(state, batch, step, rate)
-        # While the device works:
-        statistics = batch_statistics(batch, config.eval.success, mixed=len(config.task.mix) > 1)
-        statistics |= curriculum.observe(batch, config.eval.success)
-        statistics["model_flops"] = model_flops(config, setup.source.architecture, batch)
-        results = summarize(outcomes) | of_critic
 
-        progress.rollouts += len(batch.group)
-        progress.tokens += int(batch.length.sum())
-        progress.groups_accepted += int(batch.accepted.sum())
-        progress.groups_discarded += int((~batch.accepted).sum())
-        progress.updates += len(outcomes) - results["updates_skipped"]
-        progress.updates_skipped += results["updates_skipped"]
-        timings = {
-            "collect_seconds": collected - started,
-            "update_seconds": time.perf_counter() - collected,
-        }
-        line = results | statistics | {"learning_rate": rate} | timings
+        predictions = predict(config, state, batch, selection)
+        credit = self.estimator.credit(step, batch, selection, predictions)
+        record = Record(batch, selection, predictions, credit)
+        progress.step, progress.position = step, position
+        self.journal.record(step, record)
+
+        rates = config.learning_rates(step, self.horizon)
+        figures = update(config, state, record, step, rates)
+
+        # While the devices work:
+        statistics = batch_statistics(record, config.eval.success, mixed=len(config.task.mix) > 1)
+        statistics |= curriculum.observe(batch, config.eval.success)
+        statistics["model_flops"] = model_flops(config, state.policy, record)
+        line = figures() | statistics | {"learning_rate": rates[0]}
+
+        progress.rollouts += len(batch.rollouts.length)
+        progress.tokens += int(batch.rollouts.length.sum())
+        progress.groups_accepted += line["groups_accepted"]
+        progress.groups_discarded += line["groups_discarded"]
+        progress.updates += line.pop("updates") - line["updates_skipped"]
+        progress.updates_skipped += line["updates_skipped"]
+        line["collect_seconds"] = collected - started
+        line["update_seconds"] = time.perf_counter() - collected
         return self.journal.log_step(progress, batch, line, logged)
 
-    def _credited(self, state: State, batch: Batch) -> Batch:
-        setup, config = self.setup, self.setup.config
-        if config.shaping.kl_coef:
-            batch = batch.replace(ref_logp=setup.learner.reference_logp(state, batch))
-        if setup.critic:
-            batch = batch.replace(values=setup.critic.values(state, batch))
-        return judging.credited(
-            batch, config.advantage, config.shaping, config.process, config.tree
-        )
-
-    def _update(
-        self, state: State, batch: Batch, step: int, rate: float
-    ) -> tuple[list[Outcome], dict[str, Any]]:
-        setup, config = self.setup, self.setup.config
-        parts, epochs, of_critic = self._minibatches(batch, step), config.update.epochs, {}
-        sampler = state.shift_past(setup.dtype, setup.mesh)
-        old_policy = sampler if config.update.old_policy == "sampler" else None
-        outcomes = setup.learner.learn(state, batch, rate, parts, epochs, old_policy)
-        if setup.critic:
-            own_rate = config.critic.rate(config.optimizer, step, self.horizon)
-            of_critic = setup.critic.learn(state, batch, own_rate, parts, epochs)
-        if config.uses_reference and (every := config.reference.refresh_every) and not step % every:
-            state.reference = weights.frozen(state.policy, setup.dtype, setup.mesh)
-        return outcomes, of_critic
-
-    def _minibatches(self, batch: Batch, step: int) -> list[np.ndarray]:
-        """Deals the accepted groups out at random, as boolean selections."""
-        config, groups = self.setup.config, np.flatnonzero(batch.accepted)
-        if config.update.minibatches > 1:
-            np.random.default_rng([config.seed, collect.MINIBATCHES, step]).shuffle(groups)
-        parts = np.array_split(groups, config.update.minibatches)
-        return [np.isin(np.arange(len(batch.outcome)), part) for part in parts if len(part)]
-
-    def _evaluate_and_save(self, state: State) -> None:
-        setup, config, step = self.setup, self.setup.config, state.progress.step
+    def _evaluate_and_save(self) -> None:
+        config, task, progress = self.config, self.collector.task, self.state.progress
+        step = progress.step
 
         def due(every: int) -> bool:
-            return every > 0 and (
-                step % every == 0 or config.is_over(step, state.progress.rollouts)
-            )
+            return every > 0 and (step % every == 0 or config.is_over(step, progress.rollouts))
 
-        splits = (
-            ("validation", setup.task.validation, collect.VALIDATION),
-            ("eval", setup.task.test, collect.EVALUATION),
-        )
+        splits = ("validation", task.validation, VALIDATION), ("eval", task.test, EVALUATION)
         for log, examples, stream in splits:
             if due(config.eval.every) and len(examples) and not self.journal.evaluated(log, step):
-                policy = state.decoding_weights(setup.dtype, setup.mesh)
-                line = evaluate(
-                    setup.collector,
-                    policy,
-                    examples,
-                    config.eval,
-                    stream,
-                    step,
-                    self.check_interrupt,
-                )
-                del policy
-                self.journal.log_evaluation(log, line, state.progress)
+                self.engine.set_weights(self.state.policy.weights)
+                sampler = self.collector, self.engine
+                line = evaluate(*sampler, examples, config.eval, stream, step, self.check_interrupt)
+                self.engine.set_weights(None)
+                self.journal.log_evaluation(log, line, progress)
         worth_keeping = step > 0 or config.steps == 0 or config.warm_start.steps > 0
         if (due(config.checkpoint.every) and worth_keeping) or step == self.journal.best_step:
-            self._save(state)
+            self._save()
 
-    def _save(self, state: State) -> None:
+    @contextlib.contextmanager
+    def _saving_on(self, *errors: type[BaseException]) -> Any:
+        """Keeps the finished steps for when a fault, such as a reward that raised, is mended."""
+        try:
+            yield
+        except errors as stop:
+            whole = self.journal.step == self.state.progress.step > 0
+            if whole and not isinstance(stop.__cause__, OSError):
+                with contextlib.suppress(UsageError):
+                    self._save()
+            raise
+
+    def _save(self) -> None:
         hosts.from_leader(self.journal.flush)
-        parts = saved_parts(self.setup.config, state)
-        self.checkpoints.save(parts, state.progress, self.journal.best_step)
+        # A warm start's result cannot be read again from the starting weights.
+        kept = {self.journal.best_step, 0 if self.config.warm_start.steps else None}
+        self.checkpoints.save(saved(self.config, self.state.parts()), self.state.progress, kept)

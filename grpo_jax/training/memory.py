@@ -1,7 +1,6 @@
 """Sizes of waves and microbatches that fit a device. They change speed, never what is learned."""
 
 import math
-from typing import NamedTuple
 
 import jax
 from jax.sharding import Mesh
@@ -10,6 +9,7 @@ from grpo_jax.models import prefixes
 from grpo_jax.models.architecture import Architecture
 from grpo_jax.models.fused_attention import CUDNN_LONGEST
 from grpo_jax.models.logits import chunk_size
+from grpo_jax.models.model import Sizes
 from grpo_jax.models.weights import shapes_of
 from grpo_jax.training.config import RunConfig
 
@@ -24,12 +24,6 @@ _TPU_GIB = {"TPU v5 lite": 15.75, "TPU v6 lite": 31.25}
 _SHARE = 0.65
 
 
-class MemoryPlan(NamedTuple):
-    sampling_bytes: int
-    microbatch_tokens: int
-    remat: bool
-
-
 def device_bytes(mesh: Mesh) -> int | None:
     """What programs can use of one accelerator's memory."""
     first = mesh.devices.flat[0]
@@ -40,7 +34,7 @@ def device_bytes(mesh: Mesh) -> int | None:
     return (mesh.local_devices[0].memory_stats() or {}).get("bytes_limit")
 
 
-def plan_memory(config: RunConfig, a: Architecture, mesh: Mesh, dtype: str) -> MemoryPlan:
+def choose_sizes(config: RunConfig, a: Architecture, mesh: Mesh, dtype: str) -> Sizes:
     most = _MOST_TOKENS.get(mesh.devices.flat[0].platform, _MOST_TOKENS["cpu"])
     sampling, update, prompt = _CPU_WORKSPACE // 2, _CPU_WORKSPACE, _FEWEST_TOKENS
     if limit := device_bytes(mesh):
@@ -59,7 +53,16 @@ def plan_memory(config: RunConfig, a: Architecture, mesh: Mesh, dtype: str) -> M
     fitting = max(1, min(update // per_token, most))
     if limit:  # the packer rounds a row up to its bucket
         fitting = next((n for n in range(fitting, 0, -1) if prefixes.row_width(n) == n), fitting)
-    return MemoryPlan(sampling, config.update.microbatch_tokens or fitting, remat)
+    prompts, size = config.rollout.prompts_per_step, config.rollout.group_size
+    return Sizes(
+        sampling_bytes=sampling,
+        wave_rows=config.rollout.wave_size,
+        microbatch_tokens=config.update.microbatch_tokens or fitting,
+        remat=remat,
+        prompts=prompts,
+        group_size=size,
+        update_rollouts=-(-prompts // config.update.minibatches) * size,
+    )
 
 
 def _held(config: RunConfig, a: Architecture, mesh: Mesh, dtype: str) -> tuple[int, int]:

@@ -1,24 +1,41 @@
-"""Compiles a step's programs for a TPU slice that is not here, and adds up a chip's memory."""
+"""Rehearses a step for a TPU slice that is not here, and adds up a chip's memory.
+
+The engine and the update run as they do in training, on a made-up batch of the largest shapes
+that the settings allow. Each program that they call is compiled, and stand-ins are its results.
+"""
 
 import contextlib
 import dataclasses
 import importlib.util
+import math
 import os
 import re
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax.experimental import topologies
 
+from grpo_jax import programs
+from grpo_jax.engine.engine import Engine
+from grpo_jax.engine.requests import Sampling
 from grpo_jax.errors import UsageError
-from grpo_jax.models import sharding
+from grpo_jax.models import prefixes, sharding
 from grpo_jax.models.architecture import Architecture
+from grpo_jax.models.source import ModelSource
 from grpo_jax.models.tokenizer import WordTokenizer
-from grpo_jax.training import memory, programs
+from grpo_jax.records.batch import Credit, Record
+from grpo_jax.rollout.collect import sample_independently
+from grpo_jax.rollout.steps import Steps
+from grpo_jax.rollout.trees import sample_trees
+from grpo_jax.tasks.config import split_list
+from grpo_jax.training import evaluation, memory, state
 from grpo_jax.training.config import RunConfig
-from grpo_jax.training.setup import sampler_and_learner
-from grpo_jax.training.start import state_shapes
+from grpo_jax.training.method import load_method, made_up_batch
+from grpo_jax.training.setup import make_model
+from grpo_jax.training.update import predict, update
 
 _STATE_REMEDY = "use more chips along mesh.fsdp or mesh.tensor, or set model.lora_rank"
 _SAMPLING_REMEDY = "lower rollout.wave_size, rollout.max_new_tokens or prompt.max_tokens"
@@ -29,88 +46,182 @@ _UPDATE_REMEDY = (
 
 
 class Phase(NamedTuple):
-    """Bytes on one chip while a program runs."""
+    """A program, and the bytes on one chip while it runs."""
 
     name: str
     held: int  # the state, and what earlier programs left
     working: int | None  # its results, temporaries and code; None if the compiler ran out
     remedy: str
+    compiled: Any
+    call: tuple[Any, tuple[Any, ...]]  # the jitted function, and its arguments as shapes
 
 
-class _OutOfMemory(Exception):
-    """The compiler refused a program that is too large for the chip even alone."""
+class _Stop(Exception):
+    """A rehearsal has met all its programs, or one that is too large for the chip even alone."""
+
+
+class _Array:
+    """Stands for a device array, whose memory counts for as long as something refers to it."""
+
+    def __init__(self, like: Any, where: Any) -> None:
+        self.shape, self.ndim, self.sharding = like.shape, like.ndim, where
+        self.struct = jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=where)
+        self.value: Any = 0
+
+    def __array__(self, *args: Any, **kwargs: Any) -> np.ndarray:
+        return np.full(self.shape, self.value, self.struct.dtype)
 
 
 class Plan:
-    """The sizes that the trainer would choose on these devices, and what they cost."""
+    """The sizes that the trainer would choose on these devices, and what they cost.
+
+    Attributes:
+      wave: After `rehearse`, the blocks and rows of the widest wave.
+      row_tokens: After `rehearse`, the length of the widest packed row.
+    """
 
     def __init__(self, config: RunConfig, a: Architecture, devices: Sequence[Any]) -> None:
-        if programs.longest_prompt(config, a.max_positions) < 1:
+        self.prompt = min(config.prompt.max_tokens, a.max_positions - config.rollout.max_new_tokens)
+        if self.prompt < 1:
             raise UsageError(
                 f"rollout.max_new_tokens={config.rollout.max_new_tokens} leaves no room for a "
                 f"prompt in the model's {a.max_positions} positions"
             )
-        self.config, self.mesh = config, sharding.make_mesh(config.mesh, devices)
+        mesh = sharding.make_mesh(config.mesh, devices)
         dtype = config.model.compute_dtype.replace("auto", "bfloat16")
-        self.sampler, self.learner = sampler_and_learner(
-            config, a, self.mesh, WordTokenizer(()), dtype
-        )
-        self.state = state_shapes(config, self.learner)
-        self.parts = {
-            f.name: tree
-            for f in dataclasses.fields(self.state)
-            if f.name != "progress" and jax.tree.leaves(tree := getattr(self.state, f.name))
+        self.config, self.limit = config, memory.device_bytes(mesh) or 0
+        self.model = make_model(config, ModelSource(a, WordTokenizer(["a"]), None), mesh, dtype)
+        self._method = load_method(config, mesh, len(split_list(config.task.rewards)) or 1)
+        parts = state.part_shapes(config, self.model, self._method)
+        self.state_bytes = {
+            k: n for k, part in parts.items() if (n := sharding.bytes_per_device(part))
         }
-        self.limit = memory.device_bytes(self.mesh) or 0
+        self._parts, self.wave, self.row_tokens = parts, (0, 0), 0
 
     def fits(self, phase: Phase) -> bool:
         return phase.working is not None and phase.held + phase.working <= self.limit
 
-    def compile(self, report: Callable[[Phase, Any], None]) -> list[Phase]:
-        """Compiles every program, and reports each with its executable as soon as it is known."""
-        phases: list[Phase] = []
+    def rehearse(self, compiling: Callable[[str], None] = lambda name: None) -> list[Phase]:
+        """Returns each distinct program, at the moment when the most is held beside it."""
+        self._compiling, self._phases = compiling, dict[str, Phase]()
+        self._live = weakref.WeakSet[_Array]()
+        config, model = self.config, self.model
+        arrays = jax.tree.map(lambda x: self._array(x, x.sharding), self._parts)
+        now = state.assemble(config, model, self._method, arrays, state.Progress())
+        del arrays
+        rollout, how = config.rollout, config.eval
+        batches = [
+            (rollout.prompts_per_step, rollout.group_size, rollout.sampling, config.tree.depth)
+        ]
+        if how.every:
+            prompts = -(-evaluation.ROLLOUTS_AT_ONCE // how.samples)
+            prompts = min(prompts, config.task.eval_size or prompts)
+            batches.append((prompts, how.samples, how.sampling(rollout.sampling), 0))
+        for batch in batches:
+            self._run(_SAMPLING_REMEDY, self._sample, now, *batch)
+        self._run(_UPDATE_REMEDY, self._update, now)
+        return list(self._phases.values())
 
-        def builder(remedy: str) -> programs.Build:
-            def build(program: programs.Program) -> Any:
-                lowered = program.function.lower(*program.arguments)
-                compiled = _compiled(lowered)
-                phases.append(self._phase(program, compiled, remedy))
-                report(phases[-1], compiled)
-                if compiled is None:
-                    raise _OutOfMemory
-                return jax.tree.map(
-                    lambda x, where: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=where),
-                    lowered.out_info,
-                    compiled.output_shardings,
-                )
+    def _run(self, remedy: str, part: Callable[..., None], *arguments: Any) -> None:
+        self._remedy, self._waves, self._decodes, self._narrowed = remedy, 0, 0, False
+        token = programs.STAND_IN.set(self._stand_in)
+        try:
+            with contextlib.suppress(_Stop):
+                part(*arguments)
+        finally:
+            programs.STAND_IN.reset(token)
 
-            return build
+    def _sample(
+        self, now: state.State, count: int, size: int, sampling: Sampling, forks: int
+    ) -> None:
+        engine, a = Engine(self.model), self.model.network.architecture
+        engine.set_weights(now.sampling_weights())
+        prompts = list(np.random.default_rng(0).integers(a.vocab_size, size=(count, self.prompt)))
+        keys = [[(i, j) for j in range(size)] for i in range(count)]
+        if forks:
+            steps = Steps(self.model.source.tokenizer, 0, "", 1)
+            sample_trees(engine, prompts, keys, sampling, self.config.tree, steps)
+        elif self.config.task.multi_turn:  # a turn, and another for one episode
+            for prompt, group in zip(prompts, keys, strict=True):
+                engine.submit(prompt, group, sampling, continuations=1)
+            first = engine.run()[0]
+            engine.submit((), [first.key], sampling, parent=first, continuations=1)
+            engine.run()
+        else:
+            sample_independently(engine, prompts, keys, sampling)
 
-        with contextlib.suppress(_OutOfMemory):
-            programs.walk_sampling(self.config, self.sampler, self.state, builder(_SAMPLING_REMEDY))
-        with contextlib.suppress(_OutOfMemory):
-            programs.walk_update(self.config, self.learner, self.state, builder(_UPDATE_REMEDY))
-        return phases
-
-    def _phase(self, program: programs.Program, compiled: Any, remedy: str) -> Phase:
-        arrays = {id(x): x for x in jax.tree.leaves((self.parts, program.held))}
-        held = sharding.bytes_per_device(list(arrays.values()))
-        if (
-            program.name in ("copy", "optimizer")
-            or sharding.bytes_per_device(self.parts) > self.limit
-        ):
-            remedy = _STATE_REMEDY
-        if compiled is None:
-            return Phase(program.name, held, None, remedy)
-        sizes = compiled.memory_analysis()
-        from_host = sum(
-            x.size * x.dtype.itemsize
-            for x in jax.tree.leaves(program.arguments)
-            if isinstance(x, jax.ShapeDtypeStruct) and x.sharding is None
+    def _update(self, now: state.State) -> None:
+        """Each group fills one row, and there are enough of them for gradients to accumulate."""
+        config, sizes, span = self.config, self.model.sizes, self.config.rollout.max_new_tokens
+        shards = sharding.row_shards(self.model.mesh)
+        rounds = config.rollout.max_rounds if config.rollout.flat_groups == "extend" else 1
+        longest = self.prompt + span - 1
+        most = -(-rounds * sizes.update_rollouts // shards) * longest
+        width = max(longest, min(sizes.microbatch_tokens, most))
+        self.row_tokens = prefixes.row_width(width)
+        # Rollouts share the prompt, and their last tokens are never inputs.
+        whole, rest = divmod(width - self.prompt, max(1, span - 1))
+        few = dataclasses.replace(
+            config.update, minibatches=min(2, config.update.minibatches), epochs=1
         )
+        groups = few.minibatches * shards * (2 if most > width else 1)
+        config = dataclasses.replace(config, update=few)
+        lengths = np.tile([span] * whole + [rest + 1] * (rest > 0 or not whole), (groups, 1))
+        batch, selection = made_up_batch(config, lengths, self.prompt, span)
+        mask = batch.rollouts.sampled
+        ones = np.ones(mask.shape, np.float32)
+        credit = Credit(ones if self._method.credits_tokens else ones[:, 0], mask, ones)
+        record = Record(batch, selection, predict(config, now, batch, selection), credit)
+        update(config, now, record, config.reference.refresh_every, (0.0, 0.0))
+
+    def _array(self, like: Any, where: Any) -> _Array:
+        self._live.add(array := _Array(like, where))
+        return array
+
+    def _stand_in(self, name: str, jitted: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
+        self._waves += name == "prefill"
+        if self._waves > 1:  # the other waves have the first one's shapes
+            raise _Stop
+        shapes = jax.tree.map(lambda x: x.struct if isinstance(x, _Array) else x, args)
+        lowered = jitted.lower(*shapes, **kwargs)
+        held, text = sharding.bytes_per_device([x.struct for x in self._live]), lowered.as_text()
+        if text not in self._phases:
+            same = sum(p.name.rstrip(" 0123456789") == name for p in self._phases.values())
+            self._compiling(label := f"{name} {same + 1}" if same else name)
+            self._phases[text] = self._phase(label, lowered, (jitted, shapes))
+        phase = self._phases[text]
+        self._phases[text] = phase._replace(held=max(held, phase.held))
+        if phase.compiled is None:
+            raise _Stop
+        results = jax.tree.map(self._array, lowered.out_info, phase.compiled.output_shardings)
+        if name == "decode":
+            self._pretend_to_decode(results.rows, narrower=args[-1])
+        return results
+
+    def _pretend_to_decode(self, rows: Any, narrower: int) -> None:
+        """Each row gains a token and pauses. Once, as many go on as a narrower wave holds."""
+        self._decodes += 1
+        self.wave = max(self.wave, rows.done.shape, key=math.prod)
+        rows.tokens.value, rows.length.value = 1, min(self._decodes, rows.tokens.shape[-1])
+        going, self._narrowed = 0 if self._narrowed else narrower, self._narrowed or narrower > 0
+        rows.done.value = np.arange(rows.done.shape[1]) >= going
+
+    def _phase(self, name: str, lowered: Any, call: tuple[Any, tuple[Any, ...]]) -> Phase:
+        of_state = (
+            name.startswith(("copy", "optimizer")) or sum(self.state_bytes.values()) > self.limit
+        )
+        remedy = _STATE_REMEDY if of_state else self._remedy
+        try:
+            compiled = lowered.compile()
+        except jax.errors.JaxRuntimeError as error:
+            if "RESOURCE_EXHAUSTED" in str(error) and "hbm" in str(error).lower():
+                return Phase(name, 0, None, remedy, None, call)
+            raise
+        sizes = compiled.memory_analysis()
+        from_host = sum(x.nbytes for x in jax.tree.leaves(call[1]) if isinstance(x, np.ndarray))
         results = sizes.output_size_in_bytes - sizes.alias_size_in_bytes
         working = results + sizes.temp_size_in_bytes + sizes.generated_code_size_in_bytes
-        return Phase(program.name, held, from_host + working, remedy)
+        return Phase(name, 0, from_host + working, remedy, compiled, call)
 
 
 def tpu_devices(topology: str) -> list[Any]:
@@ -126,12 +237,3 @@ def tpu_devices(topology: str) -> list[Any]:
         return topologies.get_topology_desc(topology, "tpu").devices
     except RuntimeError as error:
         raise UsageError(f"--topology={topology}: {str(error).splitlines()[0]}") from None
-
-
-def _compiled(lowered: Any) -> Any:
-    try:
-        return lowered.compile()
-    except jax.errors.JaxRuntimeError as error:
-        if "RESOURCE_EXHAUSTED" in str(error) and "hbm" in str(error).lower():
-            return None
-        raise

@@ -1,25 +1,27 @@
 """What `config.json` says about a run, and which changes a resumed run may make to it."""
 
 import importlib.metadata
-import json
 import math
 import os
 import platform
 from collections.abc import Container
+from pathlib import Path
 from typing import Any
 
 import jax
 
 import grpo_jax
 from grpo_jax import hosts
-from grpo_jax.config import fields, to_dict
+from grpo_jax.config import defaults, fields, to_dict
 from grpo_jax.errors import UsageError
+from grpo_jax.models.model import Model
 from grpo_jax.records import files
-from grpo_jax.records.run import RunDirectory
+from grpo_jax.records.run import RunDirectory, first_format
+from grpo_jax.rollout.collect import Collector
 from grpo_jax.settings import OPERATIONAL, flatten
-from grpo_jax.training.setup import Setup
+from grpo_jax.training.config import RunConfig
 from grpo_jax.training.throughput import peak_flops
-from grpo_jax.user_code import source_fingerprint
+from grpo_jax.user_code import without_hashes
 
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "transformers")
 _FREE = (*OPERATIONAL, "steps", "episode.timeout")
@@ -30,39 +32,43 @@ _LOCATIONS = {
 }
 
 
-def describe(setup: Setup) -> dict[str, Any]:
+def describe(config: RunConfig, model: Model, collector: Collector) -> dict[str, Any]:
     """The document of a run that starts now, as it reads back from JSON."""
-    task, function = setup.task, setup.learner.function
+    task = collector.task
+    functions = [*config.advantage.functions, *config.loss.functions, *config.optimizer.functions]
+    own = {function.key: function.version for function in functions if not function.built_in}
     versions = {"grpo_jax": grpo_jax.__version__, "python": platform.python_version()}
     document = {
-        "config": to_dict(setup.config),
-        "schedule_steps": setup.config.steps,
-        "compute_dtype": setup.dtype,
-        "fingerprints": {"data": task.fingerprint, "model": setup.source.fingerprint()},
+        "config": to_dict(config),
+        "first_format": files.FORMAT_VERSION,
+        "schedule_steps": config.steps,
+        "compute_dtype": model.network.dtype,
+        "fingerprints": {"data": task.fingerprint, "model": model.source.fingerprint()},
         "grouping": "the rollouts of one drawn prompt; a prompt drawn twice makes two groups",
-        "reference": _reference(setup),
-        "chat_template": setup.source.tokenizer.chat_template,
-        "vocabulary": None if setup.source.folder else task.vocabulary,
+        "reference": _reference(config),
+        "chat_template": model.source.tokenizer.chat_template,
+        "vocabulary": None if model.source.folder else task.vocabulary,
         "directory": os.getcwd(),  # where the config's relative paths start
         "versions": versions | {name: importlib.metadata.version(name) for name in _LIBRARIES},
         "devices": {
             "kind": jax.devices()[0].device_kind,
-            "count": setup.mesh.size,
+            "count": model.mesh.size,
             "hosts": jax.process_count(),
-            "mesh": dict(setup.mesh.shape),
-            "peak_flops": peak_flops(setup.config, setup.mesh),
+            "mesh": dict(model.mesh.shape),
+            "peak_flops": peak_flops(config, model.mesh),
         },
         "code": {
             "rewards": task.scorer.versions,
             "eval_rewards": task.eval_scorer.versions,
-            "loss": function and source_fingerprint(function),
-            "process": (scorer := setup.collector.step_scorer) and scorer.version,
+            "loss": own.pop("loss.function", None),
+            **own,
+            "process": (scorer := collector.step_scorer) and scorer.version,
             "environments": {name: stage.version for name, stage in task.stages.items()},
         },
         "checkpoints": None,  # where they are, if not in the run directory
         "changes": [],
     }
-    return json.loads(files.to_json(document))
+    return files.as_json(document)
 
 
 def check_hosts_agree(document: dict[str, Any]) -> None:
@@ -76,8 +82,31 @@ def check_hosts_agree(document: dict[str, Any]) -> None:
 
 def stored_settings(config: dict[str, Any]) -> dict[str, Any]:
     """A stored config by dotted key. A setting that is newer than the run has its default."""
-    defaults = {key: field.default for key, field in fields().items()}
-    return json.loads(files.to_json(defaults)) | flatten(config)
+    return files.as_json(defaults()) | flatten(config)
+
+
+def located(values: dict[str, Any], directory: str, section: str = "") -> dict[str, Any]:
+    """Makes the paths in a run's settings independent of where the run was started."""
+
+    def path(text: str) -> str:
+        return str(Path(directory, text)) if text and Path(directory, text).exists() else text
+
+    def locate(key: str, value: Any) -> Any:
+        if key.endswith(("_file", "source_dir", "model.name")):
+            return path(value)
+        if key in fields() and fields()[key].metadata["code"]:
+            names = (name.strip().rpartition(":") for name in value.split(","))
+            return ",".join(
+                f"model:{path(name)}"
+                if file == "model"
+                else (path(file) if file.endswith(".py") else file) + colon + name
+                for file, colon, name in names
+            )
+        return (
+            [located(entry, directory, "task.") for entry in value] if key == "task.mix" else value
+        )
+
+    return {key: locate(section + key, value) for key, value in values.items()}
 
 
 def check_settings(
@@ -90,10 +119,12 @@ def check_settings(
         free += ("eval.every",)
     if (after["max_rollouts"] or math.inf) >= (before["max_rollouts"] or math.inf):
         free += ("max_rollouts",)
+    # An option that only one of them has was added to its function, or taken from it.
     changed = [
         f"{key} was {before[key]!r} and is now {value!r}"
         for key, value in after.items()
-        if before[key] != value and not key.startswith(free)
+        if without_hashes(before.get(key, value)) != without_hashes(value)
+        and not key.startswith(free)
     ]
     if changed:
         _refuse(run, "; ".join(changed))
@@ -102,7 +133,11 @@ def check_settings(
 def check_resumable(run: RunDirectory, old: dict[str, Any], new: dict[str, Any]) -> None:
     """Refuses any change to what is being trained, naming the key."""
     same = [kind for kind in _LOCATIONS if old["fingerprints"][kind] == new["fingerprints"][kind]]
-    check_settings(run, old["config"], new["config"], same)
+    before, rewards = old["config"], new["config"]["task"]["rewards"]
+    if first_format(old) == 1 and list(old["code"]["rewards"]) == list(new["code"]["rewards"]):
+        # That format did not store the rewards given from Python, only their names.
+        before = before | {"task": before["task"] | {"rewards": rewards}}
+    check_settings(run, before, new["config"], same)
     for kind in _LOCATIONS.keys() - same:
         keys = [key for key in _LOCATIONS[kind] if flatten(new["config"])[key]] or ["task"]
         _refuse(run, f"the content of its {kind} ({', '.join(keys)}) has changed")
@@ -122,12 +157,12 @@ def resumed(old: dict[str, Any], new: dict[str, Any], step: int) -> dict[str, An
         if old[key] != new[key]
     ]
     kept = {key: old[key] for key in ("schedule_steps", "compute_dtype", "checkpoints")}
-    return new | kept | {"changes": old["changes"] + changes}
+    return new | kept | {"first_format": first_format(old), "changes": old["changes"] + changes}
 
 
-def _reference(setup: Setup) -> str | None:
-    if not setup.config.uses_reference:
+def _reference(config: RunConfig) -> str | None:
+    if not config.uses_reference:
         return None
-    every, warmed = setup.config.reference.refresh_every, setup.config.warm_start.steps
+    every, warmed = config.reference.refresh_every, config.warm_start.steps
     start = "the policy after its warm start" if warmed else "the initial model"
     return f"{start}, then the policy after every {every} steps" if every else start

@@ -10,19 +10,25 @@ import jax
 from ml_collections import ConfigDict
 
 from grpo_jax import hosts, runtime, terminal
-from grpo_jax.config import from_dict, resolve
+from grpo_jax.config import changed, from_dict, idle, resolve
+from grpo_jax.engine.engine import Engine
 from grpo_jax.errors import UsageError
+from grpo_jax.models.model import Model
 from grpo_jax.models.sharding import bytes_per_device
-from grpo_jax.records import files
-from grpo_jax.records.run import RunDirectory
-from grpo_jax.training import provenance
+from grpo_jax.records import dashboards, files
+from grpo_jax.records.run import RunDirectory, first_format
+from grpo_jax.rollout.collect import Collector
+from grpo_jax.training import provenance, state
 from grpo_jax.training.checkpoints import Checkpoints, location, saved_steps
+from grpo_jax.training.config import RunConfig
 from grpo_jax.training.interrupts import deferred_interrupts
 from grpo_jax.training.journal import Journal
-from grpo_jax.training.loop import Trainer
-from grpo_jax.training.setup import Setup, prepare
-from grpo_jax.training.start import new_state, restored_state
-from grpo_jax.training.state import State
+from grpo_jax.training.loop import Callback, Trainer
+from grpo_jax.training.method import Method, load_method
+from grpo_jax.training.setup import make_model, prepare
+from grpo_jax.training.warm_start import warm_start
+
+Rows = Sequence[Mapping[str, Any]]
 
 
 def train(
@@ -30,61 +36,105 @@ def train(
     workdir: str | os.PathLike[str],
     *,
     overrides: Mapping[str, Any] | None = None,
-    examples: Sequence[Mapping[str, Any]] | None = None,
-    eval_examples: Sequence[Mapping[str, Any]] | None = None,
+    examples: Rows | None = None,
+    eval_examples: Rows | None = None,
     rewards: Sequence[Callable[..., Any] | str] | None = None,
+    callbacks: Sequence[Callback] = (),
 ) -> dict[str, Any]:
     """Trains, or resumes the run that `workdir` holds, and returns its summary.
 
     Args:
       config: A preset, changed as needed.
       workdir: The run directory.
-      overrides: Values by dotted key. Like flags, they apply after the recipe.
+      overrides: Values by dotted key. Like flags, they apply last.
       examples: Rows to train on, in place of `task.train_file`.
       eval_examples: Rows to evaluate on, in place of `task.eval_file`.
       rewards: Functions or built-in names, in place of `task.rewards`.
+      callbacks: Each is called as `f(step, metrics)` after every step, with that step's line of
+        `metrics.jsonl`. If one raises, the run is saved first.
 
     Raises:
-      UsageError: For a fault in the settings, the data, a reward function or the directory.
+      UsageError: For a fault in the settings, the data, a function or the directory.
     """
     runtime.tune_compiler()
-    data = {"examples": examples, "eval_examples": eval_examples, "rewards": rewards}
-    setup = prepare(resolve(config, overrides), **data)
-    for note in setup.task.notes:
-        terminal.say(note)
-    return run_training(setup, RunDirectory(workdir))
+    if callable(callbacks) or not all(map(callable, callbacks)):
+        raise UsageError("callbacks must be a list of functions, each taking (step, metrics)")
+    run, overrides = RunDirectory(workdir), with_rewards(config, overrides, rewards)
+    version = hosts.from_leader(lambda: first_format(run.read_config()))
+    settings = resolve(config, overrides, format_version=version)
+    for warning in idle([settings], changed(config, overrides)):
+        terminal.say(f"warning: {warning}")
+    parts = open_run(settings, examples=examples, eval_examples=eval_examples)
+    return run_training(settings, *parts, run, callbacks=callbacks)
 
 
-def run_training(setup: Setup, run: RunDirectory, title: str = "train") -> dict[str, Any]:
+def with_rewards(
+    config: ConfigDict, overrides: Mapping[str, Any] | None, rewards: Any
+) -> dict[str, Any]:
+    """The overrides, with the rewards given from Python as those of every task."""
+    overrides = dict(overrides or {})
+    if rewards:
+        overrides["task.rewards"] = rewards
+        mix = overrides.get("task.mix", config.get("task", {}).get("mix", ()))
+        if not isinstance(mix, str) and any("rewards" in entry for entry in mix):
+            overrides["task.mix"] = [{**entry, "rewards": rewards} for entry in mix]
+    return overrides
+
+
+def open_run(config: RunConfig, **data: Any) -> tuple[Model, Collector, Method]:
+    """A run's parts. Every fault that can be found before training is found here."""
+    if config.logging.wandb_project:
+        dashboards.require_wandb()
+    model, collector = prepare(config, **data)
+    for note in collector.task.notes:
+        terminal.say_once(note)
+    return model, collector, load_method(config, model.mesh, len(collector.task.scorer.names))
+
+
+def run_training(
+    config: RunConfig,
+    model: Model,
+    collector: Collector,
+    method: Method,
+    run: RunDirectory,
+    title: str = "train",
+    callbacks: Sequence[Callback] = (),
+) -> dict[str, Any]:
     with contextlib.ExitStack() as stack:
-        described = provenance.describe(setup)
+        described = provenance.describe(config, model, collector)
         provenance.check_hosts_agree(described)
         document, saved, summary = hosts.from_leader(lambda: _claim(run, described, stack))
         if summary is not None:
             return summary
-        if document["compute_dtype"] != setup.dtype:
-            setup = setup.with_dtype(document["compute_dtype"])
+        # In the compute type that `auto` chose on the machine where the run began.
+        model = make_model(config, model.source, model.mesh, document["compute_dtype"])
         check_interrupt = stack.enter_context(deferred_interrupts())
-        checkpoints = Checkpoints(location(run, document), saved, setup.config.checkpoint.keep)
+        checkpoints = Checkpoints(location(run, document), saved, config.checkpoint.keep)
         stack.callback(checkpoints.close)
-        state = None if saved is None else restored_state(setup, checkpoints, saved)
+        now = None if saved is None else _restored(config, model, method, checkpoints, saved)
         if saved:
             terminal.say(f"{title}: resuming after step {saved}")
         hosts.from_leader(lambda: run.write_config(document))
         hosts.from_leader(lambda: run.write_summary({"status": "running"}))
-        journal = Journal(run, setup.config, saved, len(setup.task.train))
+        journal = Journal(run, config, saved, len(collector.task.train))
         stack.callback(journal.close)
 
         def report(status: str, **more: Any) -> None:
             if hosts.is_leader():
-                run.write_summary(_summary(status, journal, state) | more)
+                run.write_summary(_summary(status, journal, now) | more)
 
-        trainer = Trainer(setup, journal, checkpoints, document["schedule_steps"], check_interrupt)
+        def after_warm_step(line: dict[str, Any]) -> None:
+            journal.log_warm_start(line)
+            check_interrupt()
+
         try:
             with memory_errors():
-                state = state or new_state(setup, check_interrupt)
+                now = now or _started(config, model, collector, method, after_warm_step)
                 report("running")
-                trainer.train(state, title)
+                Trainer(
+                    *(config, collector, Engine(model), method.estimator, now),
+                    *(journal, checkpoints, document["schedule_steps"], check_interrupt),
+                ).train(title, callbacks)
             journal.flush()
             checkpoints.close()
         except BaseException as error:
@@ -94,6 +144,25 @@ def run_training(setup: Setup, run: RunDirectory, title: str = "train") -> dict[
             raise
         report("finished")
         return hosts.from_leader(run.read_summary)
+
+
+def _started(
+    config: RunConfig, model: Model, collector: Collector, method: Method, after_warm_step: Any
+) -> state.State:
+    policy, base = warm_start(config.warm_start, model, collector, after_warm_step)
+    parts = state.starting_parts(config, model, method, policy) | {"base": base}
+    return state.assemble(config, model, method, parts, state.Progress())
+
+
+def _restored(
+    config: RunConfig, model: Model, method: Method, checkpoints: Checkpoints, step: int
+) -> state.State:
+    shapes = state.part_shapes(config, model, method)
+    parts, progress = checkpoints.restore(step, state.saved(config, shapes))
+    if "reference" in shapes and "reference" not in parts:
+        parts["reference"] = state.frozen_start(model)
+    parts["base"] = state.frozen_base(model)
+    return state.assemble(config, model, method, shapes | parts, progress)
 
 
 @contextlib.contextmanager
@@ -143,15 +212,12 @@ def _claim(
     return provenance.resumed(old, new, saved or 0), saved, None
 
 
-def _summary(status: str, journal: Journal, state: State | None) -> dict[str, Any]:
-    if state is None:
+def _summary(status: str, journal: Journal, now: state.State | None) -> dict[str, Any]:
+    if now is None:
         return {"status": status}
-    sizes = {
-        "policy": bytes_per_device((state.base, state.policy)),
-        "reference": bytes_per_device(state.reference),
-        "optimizer": bytes_per_device(state.optimizer),
-    }
-    extra = {"critic": (state.critic, state.critic_optimizer), "past": state.past}
-    sizes |= {name: size for name, part in extra.items() if (size := bytes_per_device(part))}
-    progress = dataclasses.replace(state.progress, step=journal.step)
+    sizes = dict.fromkeys(("policy", "reference", "optimizer"), 0)
+    for name, part in now.parts().items():
+        owner = {"base": "policy", "critic_optimizer": "critic"}.get(name, name)
+        sizes[owner] = sizes.get(owner, 0) + bytes_per_device(part)
+    progress = dataclasses.replace(now.progress, step=journal.step)
     return {"status": status, **journal.summary(progress), "bytes_per_device": sizes}

@@ -4,8 +4,10 @@ import numpy as np
 from jax.sharding import Mesh
 
 from grpo_jax.models.architecture import Architecture
-from grpo_jax.records.batch import Batch
+from grpo_jax.records.batch import Batch, Record
 from grpo_jax.training.config import RunConfig
+from grpo_jax.training.learner import Learner
+from grpo_jax.training.losses import PolicyLoss
 
 # The makers' figures for dense bfloat16 products. The first name found in a device's kind counts.
 _PEAK_TFLOPS = {
@@ -27,28 +29,34 @@ def peak_flops(config: RunConfig, mesh: Mesh) -> float | None:
     return rate and rate * 1e12 * mesh.size
 
 
-def model_flops(config: RunConfig, a: Architecture, batch: Batch) -> float:
+def model_flops(config: RunConfig, policy: Learner, record: Record) -> float:
     """Two operations for each product with a weight, key or value that the step needs.
 
     A prompt counts once for its group. Padding, recomputation and reward models do not count, nor
     do rollouts that the update can leave out.
     """
-    accepted = batch.accepted[batch.group]
-    trained = accepted
-    if not config.loss.function and config.loss_config.vanishes_at_zero_advantage:
-        trained = accepted & batch.advantage.reshape(len(accepted), -1).any(axis=1)
+    a, loss, batch = policy.model.network.architecture, policy.loss, record.batch
+    assert isinstance(loss, PolicyLoss)
+    trained = accepted = record.selection.accepted[batch.rollouts.group]
+    if loss.skips_zero_advantages:
+        trained = accepted & record.credit.advantage.reshape(len(accepted), -1).any(axis=1)
     learning = config.update.epochs * (2 if config.model.lora_rank else 3)
     flops = _forward(a, batch, np.ones_like(accepted))
-    flops += (learning + bool(config.loss.kl_coef)) * _forward(a, batch, trained)
-    flops += bool(config.shaping.kl_coef) * _forward(a, batch, accepted)
+    flops += (learning + loss.config.uses_reference) * _forward(a, batch, trained)
+    flops += len(config.predictions - {"values"}) * _forward(a, batch, accepted)
     return flops + config.uses_critic * (1 + learning) * _forward(a, batch, accepted, head=False)
 
 
 def _forward(a: Architecture, batch: Batch, rows: np.ndarray, *, head: bool = True) -> float:
-    lengths = np.array([len(tokens) for tokens in batch.prompt_tokens], float)
-    prompts, before = lengths[np.unique(batch.group[rows])], lengths[batch.group[rows]]
-    fed = batch.length[rows] - 1.0  # the last token is never an input
+    lengths = np.array([len(tokens) for tokens in batch.prompts.tokens], float)
+    prompts, before = (
+        lengths[np.unique(batch.rollouts.group[rows])],
+        lengths[batch.rollouts.group[rows]],
+    )
+    fed = batch.rollouts.length[rows] - 1.0  # the last token is never an input
     pairs = np.sum(prompts * (prompts + 1) / 2) + np.sum(fed * (before + (fed + 1) / 2))
     layer = a.width * (2 * (a.heads + a.kv_heads) * a.head_size + 3 * a.mlp_width)
     body = a.layers * (layer * (prompts.sum() + fed.sum()) + 2 * a.heads * a.head_size * pairs)
-    return 2 * float(body + head * a.width * a.vocab_size * batch.output_tokens[rows].sum())
+    return 2 * float(
+        body + head * a.width * a.vocab_size * batch.rollouts.output_tokens[rows].sum()
+    )

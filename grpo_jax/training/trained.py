@@ -1,16 +1,19 @@
 """Using a run's checkpoints after training: scoring them, and exporting them."""
 
 import contextlib
+import dataclasses
 import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import safetensors
 from jax.sharding import Mesh
 
+from grpo_jax import runtime
 from grpo_jax.config import from_flat, typed
+from grpo_jax.engine.engine import Engine
 from grpo_jax.errors import UsageError
 from grpo_jax.models import weights
 from grpo_jax.models.export import write_model
@@ -19,13 +22,14 @@ from grpo_jax.models.source import ModelSource, open_model
 from grpo_jax.models.transformer import Weights
 from grpo_jax.records import files
 from grpo_jax.records.run import RunDirectory
-from grpo_jax.rollout.collect import EVALUATION
+from grpo_jax.rollout.collect import EVALUATION, Collector
 from grpo_jax.settings import flatten
+from grpo_jax.training import evaluation
 from grpo_jax.training.checkpoints import Checkpoints, location, saved_steps
 from grpo_jax.training.config import RunConfig
-from grpo_jax.training.evaluation import evaluate
-from grpo_jax.training.setup import Setup, assemble, open_task
-from grpo_jax.training.state import State
+from grpo_jax.training.provenance import located
+from grpo_jax.training.setup import make_collector, make_model, open_task
+from grpo_jax.training.state import frozen_base
 
 Location = str | os.PathLike[str]
 
@@ -41,36 +45,76 @@ _SCORING_KEYS = (
 )
 
 
-def evaluate_run(run: Location, step: int | None, overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """Scores a checkpoint. Without overrides, this repeats the run's own evaluation."""
-    setup, state, step = open_checkpoint(run, step, overrides)
-    policy = state.decoding_weights(setup.dtype, setup.mesh)
-    return evaluate(setup.collector, policy, setup.task.test, setup.config.eval, EVALUATION, step)
+def evaluate(
+    run: Location,
+    *,
+    step: int | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    eval_examples: Sequence[Mapping[str, Any]] | None = None,
+    rewards: Sequence[Callable[..., Any] | str] | None = None,
+) -> dict[str, Any]:
+    """Scores a run's checkpoint. With no other argument, this repeats the run's own evaluation.
+
+    Args:
+      run: The run directory, which is not changed.
+      step: The checkpoint; by default the one that `eval.select` chooses.
+      overrides: Values by dotted key, such as `eval.samples` or `task.eval_file`.
+      eval_examples: Other rows to score.
+      rewards: Functions or built-in names, in place of the run's.
+
+    Returns:
+      A line as in `eval.jsonl`.
+    """
+    runtime.tune_compiler()
+    overrides = dict(overrides or {})
+    if rewards:
+        overrides = {
+            "task.reward_weights": "",
+            "task.eval_rewards": "",
+            "task.rewards": rewards,
+        } | overrides
+    config, collector, engine, step = open_checkpoint(run, step, overrides, rows=eval_examples)
+    return evaluation.evaluate(
+        collector, engine, collector.task.test, config.eval, EVALUATION, step
+    )
 
 
 def open_checkpoint(
-    run: Location, step: int | None, overrides: Mapping[str, Any], *, held_out: bool = True
-) -> tuple[Setup, State, int]:
-    """A run's policy, to be scored on held-out prompts or on its training prompts."""
+    run: Location,
+    step: int | None,
+    overrides: Mapping[str, Any],
+    *,
+    held_out: bool = True,
+    rows: Sequence[Mapping[str, Any]] | None = None,
+) -> tuple[RunConfig, Collector, Engine, int]:
+    """A run's policy in an engine, to be scored on held-out prompts or on its training prompts."""
     directory = RunDirectory(run)
     document = directory.require_config()
     overrides = typed(overrides)
     for key in overrides:
         if not key.startswith(_SCORING_KEYS):
             raise UsageError(f"{key} belongs to training; scoring takes {', '.join(_SCORING_KEYS)}")
-    values = _located(flatten(document["config"]), document["directory"])
-    values |= {"mesh.data": 1, "mesh.fsdp": -1, "mesh.tensor": 1, "loss.function": ""}
+    values = located(flatten(document["config"]), document["directory"])
+    values |= {"mesh.data": 1, "mesh.fsdp": -1, "mesh.tensor": 1}
     values |= {"model.compute_dtype": document["compute_dtype"]}
     values |= {"process.rewards": "", "process.outcome_weight": 1.0}
+    values |= {"advantage.estimator": "group", "loss.surrogate": "clip", "loss.function": ""}
     trained = from_flat(values)
     values["eval.metric"] = "pass@1"  # valid for any eval.samples; `trained` selects the step
     has_test = trained.eval.every or trained.task.kind == "gsm8k" or trained.task.eval_file
-    if other := overrides.get("task.eval_file"):
-        # Only that file is read. It stands in for the training file, which a task must have.
+    if (other := overrides.get("task.eval_file", "")) or rows is not None:
+        # Only those rows are read. They stand in for the training data, which a task must have.
         values |= {"task.name": "files", "task.train_file": other, "task.mix": ()}
         values |= {"task.validation_file": "", "task.validation_share": 0.0}
         values |= {"task.validation_size": None, "task.eval_size": None}
         values |= {"task.demonstration_column": ""}
+        # Rows have another default reward than the run's task may have had.
+        values["task.rewards"] = values["task.rewards"] or next(iter(document["code"]["rewards"]))
+    elif trained.task.kind == "files" and not (trained.task.train_file or trained.task.mix):
+        raise UsageError(
+            f"{directory.path} was given its rows from Python: pass eval_examples, or give "
+            "--config.task.eval_file"
+        )
     elif held_out and not has_test:
         raise UsageError(
             f"{directory.path} held no prompts out (eval.every=0): give --config.task.eval_file"
@@ -78,10 +122,14 @@ def open_checkpoint(
     config = from_flat(values | overrides)
     step = _chosen_step(directory, trained, step)
     source = _source(trained, document)
-    task = open_task(config, hold_out=held_out or config.eval.every > 0)
-    setup = assemble(config, task, make_mesh(config.mesh), source)
-    state = State(_policy(directory, trained, source, setup.mesh, step), setup.base(trained.seed))
-    return setup, state, step
+    data = {"examples": rows, "eval_examples": rows}
+    task = open_task(config, hold_out=held_out or config.eval.every > 0, **data)
+    collector = make_collector(config, task, source)
+    model = make_model(config, source, make_mesh(config.mesh))
+    model = dataclasses.replace(model, seed=trained.seed)  # of the weights, whatever samples
+    engine = Engine(model)
+    engine.set_weights(frozen_base(model) | _policy(directory, trained, source, model.mesh, step))
+    return config, collector, engine, step
 
 
 def export(run: Location, to: Location, *, step: int | None = None) -> int:
@@ -99,7 +147,7 @@ def export(run: Location, to: Location, *, step: int | None = None) -> int:
     document = directory.require_config()
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise UsageError(f"--to: {target} exists and is not an empty folder")
-    config = from_flat(_located(flatten(document["config"]), document["directory"]))
+    config = from_flat(located(flatten(document["config"]), document["directory"]))
     step = _chosen_step(directory, config, step)
     source, mesh = _source(config, document), make_mesh(MeshConfig())
     model = _policy(directory, config, source, mesh, step)
@@ -122,26 +170,6 @@ def _new_folder(target: Path) -> Iterator[Path]:
         raise UsageError(f"--to: cannot write {target}: {error}") from error
     finally:
         shutil.rmtree(partial, ignore_errors=True)
-
-
-def _located(values: dict[str, Any], base: str) -> dict[str, Any]:
-    """Makes the paths in a run's settings independent of where the run was started."""
-
-    def path(text: str) -> str:
-        return str(Path(base, text)) if text and Path(base, text).exists() else text
-
-    def locate(key: str, value: Any) -> Any:
-        if key.endswith(("_file", "source_dir", "model.name")):
-            return path(value)
-        if key.endswith(("rewards", "environment", "tools")):
-            specs = (spec.strip().rpartition(":") for spec in value.split(","))
-            return ",".join(
-                f"model:{path(name)}" if file == "model" else path(file) + colon + name
-                for file, colon, name in specs
-            )
-        return [_located(entry, base) for entry in value] if key == "task.mix" else value
-
-    return {key: locate(key, value) for key, value in values.items()}
 
 
 def _chosen_step(run: RunDirectory, config: RunConfig, step: int | None) -> int:

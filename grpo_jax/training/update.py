@@ -1,199 +1,105 @@
-"""Turns a batch with advantages into optimizer updates."""
+"""A step's work on the devices after sampling: forward passes for the advantages, then updates."""
 
-import dataclasses
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
-import jax
 import numpy as np
-from jax.sharding import Mesh
 
-from grpo_jax import hosts, objective
-from grpo_jax.models.packing import Microbatch, Packer
-from grpo_jax.models.passes import batch_logp, slot_logp
-from grpo_jax.models.prefixes import power_of_two
-from grpo_jax.models.transformer import Transformer, Weights
-from grpo_jax.records.batch import Batch
-from grpo_jax.training.gradient import (
-    LossFunction,
-    Targets,
-    accumulated,
-    microbatch_gradient,
-    zero_gradient,
-)
-from grpo_jax.training.optimizer import Optimizer
+from grpo_jax.models.transformer import Weights
+from grpo_jax.records.batch import Batch, Predictions, Record, Selection, take
+from grpo_jax.rollout.collect import MINIBATCHES
+from grpo_jax.training.config import RunConfig
+from grpo_jax.training.learner import Learner, Minibatch, Outcome, Sequences, summarize
+from grpo_jax.training.losses import PolicyLoss, ValueLoss
 from grpo_jax.training.state import State
 
 
-@dataclasses.dataclass
-class Minibatch:
-    """One update's rollouts, laid out once for all epochs. Lists have an entry per microbatch."""
-
-    microbatches: list[Microbatch]
-    targets: list[Targets]
-    ref_logp: list[jax.Array | None]
-    old_logp: list[jax.Array | None]  # None while the policy is still the one that sampled
-    tokens: int
-
-
-class Outcome(NamedTuple):
-    """One update's results, still on the device."""
-
-    sums: list[dict[str, jax.Array]]
-    tokens: int
-    grad_norm: jax.Array
+def predict(config: RunConfig, state: State, batch: Batch, selection: Selection) -> Predictions:
+    """The forward passes that the advantages need, if any."""
+    policy, sequences, found = state.policy, _sequences(batch), {}
+    if not (wanted := config.predictions):
+        return Predictions()
+    mask = batch.rollouts.sampled & selection.accepted[batch.rollouts.group, None]
+    if "old_logp" in wanted:
+        # From a frozen copy, which runs the reference's own program: equal weights give KL = 0.
+        old = _stale_weights(config, state) or policy.base | state.frozen_policy()
+        found["old_logp"] = policy.predict(sequences, mask, old)
+    if "ref_logp" in wanted:
+        found["ref_logp"] = policy.predict(sequences, mask, state.reference_weights())
+    if state.critic:
+        found["values"] = state.critic.predict(sequences, mask, state.critic.weights)
+    return Predictions(**found)
 
 
-@dataclasses.dataclass(frozen=True)
-class Learner:
-    """Attributes:
-    function: A user's replacement for `token_losses`.
-    """
+def update(
+    config: RunConfig, state: State, record: Record, step: int, rates: tuple[float, float]
+) -> Callable[[], dict[str, Any]]:
+    """Starts the policy's and the critic's updates. The result waits for their figures."""
+    parts, stale = _split(config, record, step), _stale_weights(config, state)
+    if state.past:
+        state.past = [*state.past[1:], state.frozen_policy()]
+    minibatches = [
+        _for_policy(config, state, part, stale or (state.policy.weights if later else None))
+        for later, part in enumerate(parts)  # the first update's own pass gives its old policy
+    ]
+    del stale
+    outcomes = _epochs(config, state.policy, minibatches, rates[0])
+    of_critic = []
+    if critic := state.critic:
+        of_critic = _epochs(config, critic, [_for_critic(critic, part) for part in parts], rates[1])
+    if config.uses_reference and (every := config.reference.refresh_every) and not step % every:
+        state.reference = state.frozen_policy()
 
-    model: Transformer
-    mesh: Mesh
-    packer: Packer
-    optimizer: Optimizer
-    loss: objective.LossConfig
-    temperature: float = 1.0
-    function: LossFunction | None = None
+    def figures() -> dict[str, Any]:
+        line = summarize(outcomes) | {"updates": len(outcomes)}
+        line.pop("nll", None)  # of the rollouts that happened to be computed
+        return line | ({"value_loss": summarize(of_critic)["loss"]} if critic else {})
 
-    def learn(
-        self,
-        state: State,
-        batch: Batch,
-        rate: float,
-        parts: Sequence[np.ndarray],
-        epochs: int,
-        old_policy: Weights | None = None,
-    ) -> list[Outcome]:
-        """Updates once for each part, a boolean selection of groups, in each epoch.
-
-        Ratios are to `old_policy`, which by default is the policy as it is now.
-        """
-        minibatches = []
-        for groups in parts:
-            part = batch.select(groups)
-            arrays = part.group, part.tokens, part.mask, part.advantage, part.old_logp
-            minibatches.append(self.lay_out(state, list(part.prompt_tokens), *arrays))
-        # The first update's own forward pass gives its old log-probabilities.
-        old = state.base | (old_policy or state.policy)
-        for later in minibatches[old_policy is None :]:
-            later.old_logp = [self._logp(old, micro) for micro in later.microbatches]
-        return [self.update(state, mini, rate) for _ in range(epochs) for mini in minibatches]
-
-    def lay_out(
-        self,
-        state: State,
-        prompts: Sequence[np.ndarray],
-        group: np.ndarray,
-        tokens: np.ndarray,
-        mask: np.ndarray,
-        advantages: np.ndarray,
-        sampler_logp: np.ndarray,
-    ) -> Minibatch:
-        """Fixes an update's denominators, then packs only the rollouts that can contribute."""
-        mask, weights = _weigh(mask, advantages, self.loss)
-        needed = mask
-        if self.function is None and self.loss.vanishes_at_zero_advantage:
-            needed = mask & advantages.reshape(len(mask), -1).any(axis=1, keepdims=True)
-        microbatches = self.packer.pack(prompts, group, tokens, needed)
-        whole = Targets(mask, advantages, weights, sampler_logp)
-        reference = state.reference_weights() if self.loss.uses_reference else None
-        return Minibatch(
-            microbatches,
-            targets=[Targets(*map(micro.gather, whole)) for micro in microbatches],
-            ref_logp=[self._logp(reference, m) if reference else None for m in microbatches],
-            old_logp=[None] * len(microbatches),
-            tokens=int(mask.sum()),
-        )
-
-    def gradient(self, state: State, mini: Minibatch) -> tuple[Weights, list[dict[str, jax.Array]]]:
-        """The update's gradient, and each microbatch's part of the loss and diagnostics."""
-        # The weights stand for the aggregation, which must not make the program differ.
-        loss = dataclasses.replace(self.loss, aggregation="token_mean")
-        total, sums = None, []
-        for i, micro in enumerate(mini.microbatches):
-            targets, old = mini.targets[i], mini.old_logp[i]
-            grads, logp, part = microbatch_gradient(
-                self.model,
-                self.mesh,
-                self.function,
-                state.policy,
-                state.base,
-                micro.packed,
-                targets,
-                targets.sampler_logp if old is None else hosts.fetch(old),
-                old is None,
-                mini.ref_logp[i],
-                loss,
-                self.temperature,
-            )
-            if old is None:
-                mini.old_logp[i] = logp
-            sums.append(part)
-            total = accumulated(total, grads)
-            del grads
-        return zero_gradient(self.mesh, state.policy) if total is None else total, sums
-
-    def update(self, state: State, mini: Minibatch, rate: float) -> Outcome:
-        grads, sums = self.gradient(state, mini)
-        state.policy, state.optimizer, norm = self.optimizer.apply(
-            state.policy, state.optimizer, grads, rate
-        )
-        return Outcome(sums, mini.tokens, norm)
-
-    def reference_logp(self, state: State, batch: Batch) -> np.ndarray:
-        """[R, T] for the accepted rollouts, and zero for the rest."""
-        mask = batch.mask & batch.accepted[batch.group, None]
-        packed = self.packer.pack(list(batch.prompt_tokens), batch.group, batch.tokens, mask)
-        return batch_logp(self.model, state.reference_weights(), packed, mask, self.temperature)
-
-    def _logp(self, weights: Weights, micro: Microbatch) -> jax.Array:
-        return slot_logp(self.model, weights, micro.packed, self.temperature)
+    return figures
 
 
-def summarize(outcomes: Sequence[Outcome]) -> dict[str, Any]:
-    """Waits for the updates, and returns the means of their losses, diagnostics and norms."""
-    outcomes = hosts.fetch(outcomes)
-    applied = [o for o in outcomes if np.isfinite(o.grad_norm)]
-    line: dict[str, Any] = dict.fromkeys(("loss", "kl", "clip_fraction", "grad_norm"))
-    line["updates_skipped"] = len(outcomes) - len(applied)
-    if not applied:
-        return line
-    totals = {"loss": 0.0, "clip_fraction": 0.0, "computed_tokens": 0.0}
-    for part in (part for outcome in applied for part in outcome.sums):
-        for name, value in part.items():
-            totals[name] = totals.get(name, 0.0) + float(value)
-    # Rollouts that were not computed are never clipped, but say nothing about the rest.
-    computed, tokens = totals.pop("computed_tokens"), max(1, sum(o.tokens for o in applied))
-    return line | {
-        **{name: total / max(1, computed) for name, total in totals.items()},
-        "loss": totals["loss"] / len(applied),
-        "clip_fraction": totals["clip_fraction"] / tokens,
-        "grad_norm": float(np.mean([o.grad_norm for o in applied])),
-    }
+def _epochs(
+    config: RunConfig, learner: Learner, minibatches: list[Minibatch], rate: float
+) -> list[Outcome]:
+    return [learner.update(mini, rate) for _ in range(config.update.epochs) for mini in minibatches]
 
 
-def _weigh(
-    mask: np.ndarray, advantages: np.ndarray, loss: objective.LossConfig
-) -> tuple[np.ndarray, np.ndarray]:
-    """The trained tokens and their weights. Rows are padded, so that few shapes compile."""
-    rows = len(mask)
-    padding = (0, power_of_two(rows) - rows)
-    mask, weights = _token_weights(
-        np.pad(mask, (padding, (0, 0))),
-        np.pad(advantages, [padding] + [(0, 0)] * (advantages.ndim - 1)),
-        rows,
-        loss,
-    )
-    return np.asarray(mask)[:rows], np.asarray(weights)[:rows]
+def _for_policy(config: RunConfig, state: State, part: Record, old: Any) -> Minibatch:
+    loss, rollouts, credit = state.policy.loss, part.batch.rollouts, part.credit
+    assert isinstance(loss, PolicyLoss)
+    targets = loss.targets(rollouts.group, credit.mask, credit.advantage, rollouts.sampler_logp)
+    old = rollouts.sampler_logp if config.update.old_policy == "recorded" else old
+    reference = state.reference_weights() if loss.config.uses_reference else None
+    return state.policy.minibatch(_sequences(part.batch), *targets, old, reference)
 
 
-@jax.jit
-def _token_weights(
-    mask: Any, advantages: Any, rows: int, loss: objective.LossConfig
-) -> tuple[jax.Array, jax.Array]:
-    mask = objective.trained_tokens(mask, advantages, loss)
-    counts = objective.Denominators(rows, mask.sum())
-    return mask, objective.token_weights(mask, loss, denominators=counts)
+def _for_critic(critic: Learner, part: Record) -> Minibatch:
+    assert isinstance(critic.loss, ValueLoss)
+    assert part.credit.returns is not None
+    mask = part.credit.mask & ~np.isnan(part.selection.reward)[:, None]
+    targets = critic.loss.targets(mask, part.credit.returns)
+    return critic.minibatch(_sequences(part.batch), *targets, part.predictions.values)
+
+
+def _stale_weights(config: RunConfig, state: State) -> Weights | None:
+    """The weights that sampled this step, if they are old and the ratio is to them."""
+    stale = state.past and config.update.old_policy != "current"
+    return state.sampling_weights() if stale else None
+
+
+def _split(config: RunConfig, record: Record, step: int) -> list[Record]:
+    """Deals the accepted groups out at random, into a minibatch for each update."""
+    (batch, selection, predictions, credit), parts = record, []
+    accepted = np.flatnonzero(selection.accepted)
+    if config.update.minibatches > 1:
+        np.random.default_rng([config.seed, MINIBATCHES, step]).shuffle(accepted)
+    for chosen in filter(len, np.array_split(accepted, config.update.minibatches)):
+        groups = np.isin(np.arange(len(selection.outcome)), chosen)
+        rows = groups[batch.rollouts.group]
+        own = Selection(selection.reward[rows], selection.outcome[groups])
+        parts.append(Record(batch.select(groups), own, take(predictions, rows), take(credit, rows)))
+    return parts
+
+
+def _sequences(batch: Batch) -> Sequences:
+    return Sequences(batch.prompts.tokens, batch.rollouts.group, batch.rollouts.tokens)

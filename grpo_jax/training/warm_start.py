@@ -1,65 +1,86 @@
 """Supervised training on a task's demonstrations, before the first step."""
 
-import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
+from grpo_jax import terminal
+from grpo_jax.engine.requests import extended, stacked, unstarted
 from grpo_jax.errors import UsageError
-from grpo_jax.models import prefixes
+from grpo_jax.models.model import Model
+from grpo_jax.models.prefixes import power_of_two
+from grpo_jax.models.transformer import Weights
 from grpo_jax.objective import LossConfig
-from grpo_jax.rollout.collect import WARM_START, group_seeds
-from grpo_jax.training.optimizer import Optimizer, OptimizerConfig
-from grpo_jax.training.setup import Setup
-from grpo_jax.training.state import State
+from grpo_jax.rollout.collect import WARM_START, Collector, group_seeds
+from grpo_jax.rollout.episodes import Episodes, Recital
+from grpo_jax.tasks.example import Example
+from grpo_jax.training.config import OptimizerConfig, WarmStartConfig
+from grpo_jax.training.learner import Learner, Sequences, summarize
+from grpo_jax.training.losses import PolicyLoss
+from grpo_jax.training.method import load_optimizer
+from grpo_jax.training.state import frozen_base, initial_policy
 
 _ORDER = 2**32  # added to the seed, so that the prompts are not those of the first steps
 
 
-def warm_start(setup: Setup, state: State) -> Iterator[int]:
-    """Trains `state.policy`, yielding after each step.
+def warm_start(
+    config: WarmStartConfig,
+    model: Model,
+    collector: Collector,
+    after_step: Callable[[dict[str, Any]], None] = lambda line: None,
+) -> tuple[Weights, Weights]:
+    """Returns what the policy trains as it is before step 1, and the base under it.
 
     On the policy's own probabilities, the gradient of the policy loss with every advantage 1 is
     that of cross-entropy. So this is the ordinary update, and shares its compiled programs.
     """
-    config, rollout = setup.config.warm_start, setup.config.rollout
-    learner = dataclasses.replace(
-        setup.learner,
-        optimizer=Optimizer(OptimizerConfig(), setup.mesh),
-        loss=LossConfig(length_constant=1.0),
-        temperature=1.0,
-        function=None,
-    )
-    tokenizer, size = setup.source.tokenizer, config.batch_size
-    state.optimizer = learner.optimizer.init(state.policy)
-    for step in range(config.steps):
-        examples = setup.task.draw(setup.config.seed + _ORDER, step * size, size)
-        for example in examples:
-            if example.demonstration is None:
-                raise UsageError(f"{example.where}: warm_start.steps needs a demonstration here")
-        prompts = [prompt.tokens for prompt in setup.collector.renderer.render(examples)]
-        texts = tokenizer.encode([str(e.demonstration) for e in examples], add_special=False)
-        targets = [np.array([*ids, *tokenizer.stop_ids[:1]]) for ids in texts]
-        seeds = group_seeds((setup.config.seed, WARM_START, step), size)
-        if play := setup.collector.episodes(examples, seeds):
-            out = play.replay([target.tolist() for target in targets])
-            tokens = out.tokens
-            mask = (np.arange(tokens.shape[1]) < out.length[:, None]) & ~play.observed
-        else:
-            longest, span = max(map(len, targets)), rollout.max_new_tokens
-            tokens = prefixes.padded(
-                targets, span if longest <= span else prefixes.power_of_two(longest)
+    policy, base = initial_policy(model), frozen_base(model)
+    if not config.steps:
+        return policy, base
+    loss = PolicyLoss(LossConfig(length_constant=1.0))
+    optimizer = load_optimizer(OptimizerConfig(), model.mesh)
+    learner = Learner(model, loss, optimizer, policy, base, optimizer.init(policy))
+    size, ones = config.batch_size, np.ones(config.batch_size, np.float32)
+    with terminal.progress("warm start", 0, config.steps) as show:
+        for step in range(config.steps):
+            examples = collector.task.draw(model.seed + _ORDER, step * size, size)
+            sequences, mask = _demonstrations(collector, examples, step)
+            targets = loss.targets(sequences.group, mask, ones, np.zeros(mask.shape, np.float32))
+            line = summarize(
+                [learner.update(learner.minibatch(sequences, *targets), config.learning_rate)]
             )
-            mask = tokens != prefixes.ABSENT
-        mini = learner.lay_out(
-            state,
-            prompts,
-            np.arange(size),
-            tokens,
-            mask=mask,
-            advantages=np.ones(size, np.float32),
-            sampler_logp=np.zeros(tokens.shape, np.float32),
+            after_step({"step": step + 1, "loss": line.get("nll"), "grad_norm": line["grad_norm"]})
+            show(step + 1, f"loss {line.get('nll', np.nan):.3f}")
+    return learner.trained, base
+
+
+def demonstration(example: Example) -> str:
+    """The text that the warm start teaches: the row's demonstration, or else its answer."""
+    text = example.answer if example.demonstration is None else example.demonstration
+    if text is None:
+        raise UsageError(
+            f"{example.where}: warm_start.steps needs a demonstration or an answer. Set "
+            "task.demonstration_column, or warm_start.steps=0"
         )
-        learner.update(state, mini, config.learning_rate).grad_norm.block_until_ready()
-        yield step + 1
-    state.optimizer = None
+    return text
+
+
+def _demonstrations(
+    collector: Collector, examples: Sequence[Example], step: int
+) -> tuple[Sequences, np.ndarray]:
+    renderer, sampling = collector.renderer, collector.config.sampling
+    stop, span = renderer.tokenizer.stop_ids[:1], sampling.max_new_tokens
+    prompts = [prompt.tokens for prompt in renderer.render(examples)]
+    encoded = renderer.tokenizer.encode(list(map(demonstration, examples)), add_special=False)
+    texts = {(i,): [*ids, *stop] for i, ids in enumerate(encoded)}
+    if collector.task.stages:
+        seeds = group_seeds((collector.seed, WARM_START, step), len(examples)).tolist()
+        play = Episodes(collector.episode, renderer, examples, seeds, sampling)
+        samples = play.play(Recital(texts, stop), prompts, [[key] for key in texts])
+    else:
+        samples = [extended(unstarted(()), text, sampled=True) for text in texts.values()]
+        longest = max(map(len, texts.values()))
+        span = span if longest <= span else power_of_two(longest)
+    tokens, mask = (stacked(samples, field, span) for field in ("tokens", "sampled"))
+    return Sequences(prompts, np.arange(len(prompts)), tokens), mask

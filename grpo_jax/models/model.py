@@ -1,0 +1,46 @@
+"""A model that is ready to run: its network on a mesh, its tokenizer and its starting weights."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from jax.sharding import Mesh
+
+from grpo_jax.models.source import ModelSource
+from grpo_jax.models.transformer import Transformer
+
+
+class Sizes(NamedTuple):
+    """How work is cut to fit the devices. It changes speed and memory, never what is learned."""
+
+    sampling_bytes: int  # on each device, for KV caches
+    wave_rows: int | None  # the most samples decoded at once, if the user chose
+    microbatch_tokens: int
+    remat: bool
+    prompts: int  # the usual batch, whose compiled programs smaller ones reuse
+    group_size: int
+    update_rollouts: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Model:
+    """What `grpo_jax.load_model` returns. Only `encode` and `decode` are public."""
+
+    source: ModelSource
+    network: Transformer
+    mesh: Mesh
+    sizes: Sizes
+    lora_rank: int = 0
+    seed: int = 0
+
+    def encode(self, text: str) -> np.ndarray:
+        """A prompt's tokens. With a chat template, the text becomes a user's message."""
+        tokenizer = self.source.tokenizer
+        if chat := bool(tokenizer.chat_template):
+            text = tokenizer.chat([{"role": "user", "content": text}], {})
+        return np.array(tokenizer.encode([text], add_special=not chat)[0], np.int32)
+
+    def decode(self, tokens: Sequence[int] | np.ndarray) -> str:
+        """The tokens' text, without special tokens."""
+        return self.source.tokenizer.decode([np.asarray(tokens).tolist()])[0]

@@ -1,0 +1,139 @@
+"""What a learner minimises: the policy's loss, or the critic's. Both pass through `jax.jit`."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from grpo_jax import objective
+from grpo_jax.models import passes
+from grpo_jax.models.packing import Packed
+from grpo_jax.models.transformer import Transformer, Weights
+from grpo_jax.rollout.grid import Grid, on_host
+from grpo_jax.training.tracing import Bound
+
+Diagnostics = dict[str, Any]
+
+
+class Targets(NamedTuple):
+    """What a loss reads for R rollouts, or for a microbatch's slots.
+
+    Normalisation and aggregation arrive as numbers, so they do not change the program.
+    """
+
+    mask: Any  # [R, T] the trained tokens
+    weights: Any  # [R, T] each one's share of the update's loss
+    values: Any  # the policy's advantages, [R] or [R, T]; or the critic's returns
+    sampler_logp: Any = None  # [R, T]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class PolicyLoss:
+    """Attributes:
+    function: A user's replacement for `token_losses`.
+    """
+
+    config: objective.LossConfig
+    temperature: float = 1.0
+    function: Bound | None = None
+
+    @property
+    def skips_zero_advantages(self) -> bool:
+        return self.function is None and self.config.vanishes_at_zero_advantage
+
+    def targets(
+        self, group: np.ndarray, mask: np.ndarray, advantages: np.ndarray, sampler_logp: np.ndarray
+    ) -> tuple[Targets, np.ndarray]:
+        """Fixes an update's denominators. Also returns which tokens can have a gradient."""
+        grid = Grid(group)
+        # `prompt_mean` counts the groups as rollouts over G.
+        by_group = self.config.aggregation == "prompt_mean"
+        rollouts = int(group[-1] + 1) * grid.shape[1] if by_group else len(group)
+        with on_host():
+            dense = _token_weights(
+                grid.spread(mask), grid.spread(advantages), rollouts, self.config
+            )
+        mask, weights = map(grid.gather, dense)
+        needed = mask
+        if self.skips_zero_advantages:
+            needed = mask & advantages.reshape(len(mask), -1).any(axis=1, keepdims=True)
+        return Targets(mask, weights, advantages, sampler_logp), needed
+
+    def compiled_form(self) -> "PolicyLoss":
+        """The targets' weights stand for the aggregation, which must not change the program."""
+        config = dataclasses.replace(self.config, aggregation="token_mean")
+        return dataclasses.replace(self, config=config)
+
+    def forward(self, network: Transformer, weights: Weights, packed: Packed) -> jax.Array:
+        """Log-probabilities, in a program of their own."""
+        return passes.slot_logp(network, weights, packed, self.temperature)
+
+    def predict(
+        self, network: Transformer, weights: Weights, packed: Packed
+    ) -> tuple[jax.Array, jax.Array | None]:
+        """Log-probabilities, and entropies if they are needed, inside the gradient's program."""
+        wanted = self.config.uses_entropy or "entropy" in getattr(self.function, "inputs", ())
+        logp, entropy = passes.completion_logp(network, weights, packed, self.temperature, wanted)
+        return logp, entropy if wanted else None
+
+    def per_token(
+        self, logp: Any, entropy: Any, old_logp: Any, ref_logp: Any, targets: Targets
+    ) -> tuple[jax.Array, Diagnostics]:
+        result = (self.function or objective.token_losses)(
+            logp,
+            old_logp,
+            targets.values,
+            targets.mask,
+            self.config,
+            ref_logp=ref_logp,
+            sampler_logp=targets.sampler_logp,
+            entropy=entropy,
+        )
+        losses, own = result if isinstance(result, tuple) else (result, {})
+        if jnp.shape(losses) != logp.shape:
+            raise ValueError(f"expected a loss per token, {logp.shape}, got {jnp.shape(losses)}")
+        diagnostics = {name: value for name, value in own.items() if name != "entropy"}
+        diagnostics |= {"sampler_gap": jnp.abs(old_logp - targets.sampler_logp), "nll": -logp}
+        if ref_logp is not None and "kl" not in diagnostics:
+            diagnostics["kl"] = objective.kl_estimate(logp, ref_logp, targets.mask)
+        return losses, diagnostics
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class ValueLoss:
+    """PPO's clipped squared error, of a model with a scalar head."""
+
+    clip: float | None
+
+    def targets(self, mask: np.ndarray, returns: np.ndarray) -> tuple[Targets, np.ndarray]:
+        return Targets(mask, mask.astype(np.float32) / max(1, int(mask.sum())), returns), mask
+
+    def compiled_form(self) -> "ValueLoss":
+        return self
+
+    def forward(self, network: Transformer, weights: Weights, packed: Packed) -> jax.Array:
+        return passes.slot_values(network, weights, packed)
+
+    def predict(self, network: Transformer, weights: Weights, packed: Packed) -> tuple[Any, None]:
+        return passes.values(network, weights, packed), None
+
+    def per_token(
+        self, values: Any, entropy: Any, old_values: Any, reference: Any, targets: Targets
+    ) -> tuple[jax.Array, Diagnostics]:
+        errors = objective.value_losses(
+            values, old_values, targets.values, targets.mask, value_clip=self.clip
+        )
+        return errors, {}
+
+
+@jax.jit
+def _token_weights(
+    mask: Any, advantages: Any, rollouts: int, config: objective.LossConfig
+) -> tuple[jax.Array, jax.Array]:
+    mask = objective.trained_tokens(mask, advantages, config)
+    counts = objective.Denominators(rollouts, mask.sum())
+    return mask, objective.token_weights(mask, config, denominators=counts)
