@@ -21,7 +21,7 @@ class _Section(ConfigDict):
     """Remembers which keys were set, and lets a setting that names a function hold the object."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        vars(self)["_written"] = set()
+        object.__setattr__(self, "_written", set())
         super().__init__(*args, **kwargs)
 
     def __setitem__(self, key: str, value: Any) -> None:
@@ -35,11 +35,11 @@ class _Section(ConfigDict):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        vars(self)["_written"] = set(state["_written"])
+        object.__setattr__(self, "_written", set(state["_written"]))
 
     def copy_and_resolve_references(self, visit_map: Any = None) -> Any:
         copy = super().copy_and_resolve_references(visit_map)
-        vars(copy)["_written"] = set(self._written)
+        object.__setattr__(copy, "_written", set(self._written))
         return copy
 
 
@@ -122,14 +122,19 @@ def resolve(
     """
     given, overrides = typed(_values(config)), typed(overrides or {})
     name = overrides.get("recipe", given.get("recipe", ""))
-    recipe = typed(recipes.settings(name, format_version))
-    own = {key: given[key] for key in written(config) if format_version > 1} | overrides
-    for key in recipe.keys() - overrides.keys():
-        if key in own and own[key] != recipe[key]:
+    own = {key: given[key] for key in written(config)}
+    current = typed(recipes.settings(name))
+    values = given | current | own | overrides
+    if format_version == 1:  # the recipe replaced what the config had set
+        values, today = given | typed(recipes.settings_of_format_1(name)) | overrides, values
+        if kept := [f"{k}={values.get(k)!r}" for k in current if values.get(k) != today[k]]:
+            terminal.say_once(f"keeping {', '.join(kept)}, as recipe={name} was when this began")
+    for key in own.keys() & current.keys() - overrides.keys():
+        if values[key] != current[key] and format_version > 1:
             terminal.say_once(
-                f"the config's {key}={own[key]!r} replaces recipe={name}'s {recipe[key]!r}"
+                f"the config's {key}={own[key]!r} replaces recipe={name}'s {current[key]!r}"
             )
-    run = from_flat(given | recipe | own)
+    run = from_flat(values)
     completed = {}
     for section in (section for section in sections() if section + _OPTIONS in fields()):
         part = getattr(run, section)
@@ -193,7 +198,7 @@ def to_dict(config: RunConfig) -> dict[str, Any]:
 
 def typed(values: Mapping[str, Any]) -> dict[str, Any]:
     """Checks the keys, parses text as each setting's type, and gives Python objects their names."""
-    result = {}
+    result: dict[str, Any] = {}
     for key, value in values.items():
         if key.endswith(_OPTIONS) and key in fields() and hasattr(value, "items"):
             result |= {f"{key}.{name}": item for name, item in value.items()}

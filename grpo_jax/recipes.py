@@ -178,12 +178,15 @@ _FORMAT_1: dict[str, dict[str, Value | None]] = {
 }
 
 
-def settings(name: str, format_version: int) -> dict[str, Any]:
+def settings(name: str) -> dict[str, Any]:
     """The settings of a built-in recipe, or of a user's dictionary, by dotted key."""
     recipe = functions.find("recipe", name, {"": {}, **RECIPES})
     values = recipe.settings if isinstance(recipe, Recipe) else recipe
     if not isinstance(values, Mapping) or "recipe" in values:
         raise UsageError(f"recipe={name} must be a dictionary of other settings, by dotted key")
-    earlier = _FORMAT_1.get(name, {}) if format_version == 1 else {}
-    unset = {key for key, value in earlier.items() if value is None}
-    return {key: value for key, value in (flatten(values) | earlier).items() if key not in unset}
+    return flatten(values)
+
+
+def settings_of_format_1(name: str) -> dict[str, Any]:
+    earlier = settings(name) | _FORMAT_1.get(name, {})
+    return {key: value for key, value in earlier.items() if value is not None}

@@ -37,8 +37,15 @@ def token_whitened(
     eps: float,
     min_std: float,
 ) -> Array:
-    divisor = {"normalization": normalization, "ddof": ddof, "eps": eps, "min_std": min_std}
-    return objective.token_whitened_advantages(rewards, lengths, baseline=baseline, **divisor)
+    return objective.token_whitened_advantages(
+        rewards,
+        lengths,
+        normalization=normalization,
+        baseline=baseline,
+        ddof=ddof,
+        eps=eps,
+        min_std=min_std,
+    )
 
 
 def gdpo(
@@ -52,10 +59,16 @@ def gdpo(
     eps: float,
     min_std: float,
 ) -> Array:
-    divisor = {"normalization": normalization, "ddof": ddof, "eps": eps, "min_std": min_std}
     counted = lengths if whiten_over == "tokens" else None
     return objective.gdpo_advantages(
-        components, weights, lengths=counted, baseline=baseline, **divisor
+        components,
+        weights,
+        lengths=counted,
+        normalization=normalization,
+        baseline=baseline,
+        ddof=ddof,
+        eps=eps,
+        min_std=min_std,
     )
 
 

@@ -151,12 +151,16 @@ Part = TypeVar("Part", Prompts, Rollouts, Rewards, Predictions, Credit)
 
 def take(part: Part, index: np.ndarray) -> Part:
     """Indexes every array of a part."""
-    return part._make(None if values is None else values[index] for values in part)
+    arrays: list[Any] = [None if values is None else values[index] for values in part]
+    return type(part)(*arrays)
 
 
 def _joined(first: Part, second: Part) -> Part:
     pairs = zip(first, second, strict=True)
-    return first._make(None if a is None or b is None else np.concatenate([a, b]) for a, b in pairs)
+    arrays: list[Any] = [
+        None if a is None or b is None else np.concatenate([a, b]) for a, b in pairs
+    ]
+    return type(first)(*arrays)
 
 
 def objects(values: Sequence[Any]) -> np.ndarray:

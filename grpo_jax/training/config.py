@@ -114,10 +114,10 @@ class TrainerLossConfig(LossConfig):
 
     def as_loss(self, max_new_tokens: int) -> LossConfig:
         """The loss, until a user's surrogate is bound. Dr. GRPO's constant is the length limit."""
-        values = _values(self, SETTINGS) | {
-            "length_constant": self.length_constant or max_new_tokens
-        }
-        return LossConfig(**values | ({"surrogate": "clip"} if ":" in str(self.surrogate) else {}))
+        values = _values(self, SETTINGS)
+        values["length_constant"] = self.length_constant or max_new_tokens
+        values["surrogate"] = "clip" if ":" in values["surrogate"] else self.surrogate
+        return LossConfig(**values)
 
     @functools.cached_property
     def functions(self) -> list[Function]:

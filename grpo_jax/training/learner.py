@@ -154,8 +154,8 @@ def summarize(outcomes: Sequence[Outcome]) -> dict[str, Any]:
     line["updates_skipped"] = len(outcomes) - len(applied)
     if not applied:
         return line
-    parts = [part for outcome in applied for part in outcome.sums]
-    parts = parts or [dict.fromkeys(("loss", "clip_fraction", "computed_tokens"), np.float32(0))]
+    parts: list[Any] = [part for outcome in applied for part in outcome.sums]
+    parts = parts or [dict.fromkeys(("loss", "clip_fraction", "computed_tokens"), 0.0)]
     totals = {name: sum(float(part[name]) for part in parts) for name in parts[0]}
     computed = max(1, totals.pop("computed_tokens"))
     # Rollouts that were not computed are never clipped, but say nothing about the rest.

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from grpo_jax import hosts, terminal
@@ -88,7 +88,7 @@ class Trainer:
         statistics = batch_statistics(record, config.eval.success, mixed=len(config.task.mix) > 1)
         statistics |= curriculum.observe(batch, config.eval.success)
         statistics["model_flops"] = model_flops(config, state.policy, record)
-        line = figures() | statistics | {"learning_rate": rates[0]}
+        line: dict[str, Any] = figures() | statistics | {"learning_rate": rates[0]}
 
         progress.rollouts += len(batch.rollouts.length)
         progress.tokens += int(batch.rollouts.length.sum())
@@ -120,7 +120,7 @@ class Trainer:
             self._save()
 
     @contextlib.contextmanager
-    def _saving_on(self, *errors: type[BaseException]) -> Any:
+    def _saving_on(self, *errors: type[BaseException]) -> Iterator[None]:
         """Keeps the finished steps for when a fault, such as a reward that raised, is mended."""
         try:
             yield

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from grpo_jax import terminal
-from grpo_jax.engine.requests import extended, stacked, unstarted
+from grpo_jax.engine.requests import Key, extended, stacked, unstarted
 from grpo_jax.errors import UsageError
 from grpo_jax.models.model import Model
 from grpo_jax.models.prefixes import power_of_two
@@ -73,7 +73,7 @@ def _demonstrations(
     stop, span = renderer.tokenizer.stop_ids[:1], sampling.max_new_tokens
     prompts = [prompt.tokens for prompt in renderer.render(examples)]
     encoded = renderer.tokenizer.encode(list(map(demonstration, examples)), add_special=False)
-    texts = {(i,): [*ids, *stop] for i, ids in enumerate(encoded)}
+    texts: dict[Key, list[int]] = {(i,): [*ids, *stop] for i, ids in enumerate(encoded)}
     if collector.task.stages:
         seeds = group_seeds((collector.seed, WARM_START, step), len(examples)).tolist()
         play = Episodes(collector.episode, renderer, examples, seeds, sampling)
