@@ -4,6 +4,7 @@ import functools
 import json
 import subprocess
 import sys
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,9 +17,13 @@ from grpo_jax import presets
 from grpo_jax.config import resolve
 from grpo_jax.models import sharding, weights
 from grpo_jax.models.architecture import Architecture, from_config
-from grpo_jax.models.transformer import output_matrix
-from grpo_jax.records.audit import read_batches
+from grpo_jax.models.model import Model, Sizes
+from grpo_jax.models.source import ModelSource
+from grpo_jax.models.transformer import Transformer, output_matrix
+from grpo_jax.records.audit import read_records
 from grpo_jax.records.run import RunDirectory
+from grpo_jax.rollout.collect import Collector
+from grpo_jax.training.config import RunConfig
 from grpo_jax.training.setup import prepare
 
 ARCHITECTURE = Architecture(
@@ -45,8 +50,19 @@ TINY = {
 }
 
 
+class Setup(NamedTuple):
+    config: RunConfig
+    model: Model
+    collector: Collector
+
+
+def setup_of(preset, overrides, **data):
+    config = resolve(preset, overrides)
+    return Setup(config, *prepare(config, **data))
+
+
 def tiny_setup(overrides=None, **data):
-    return prepare(resolve(presets.quickstart(), TINY | (overrides or {})), **data)
+    return setup_of(presets.quickstart(), TINY | (overrides or {}), **data)
 
 
 def train_tiny(workdir, overrides=None, **data):
@@ -81,8 +97,8 @@ def logs(workdir, log="metrics"):
     return [{k: v for k, v in line.items() if not k.endswith("_seconds")} for line in lines]
 
 
-def batches(workdir):
-    return [batch for _, batch in read_batches(RunDirectory(workdir).audit)]
+def records(workdir):
+    return [record for _, record in read_records(RunDirectory(workdir).audit)]
 
 
 def history(workdir):
@@ -93,8 +109,11 @@ def history(workdir):
     with ocp.StandardCheckpointer() as reader:
         state = [reader.restore(last / part) for part in ("policy", "optimizer")]
     groups = [
-        {name: repr(np.asarray(value).tolist()) for name, value in vars(batch).items()}
-        for batch in batches(workdir)
+        {
+            jax.tree_util.keystr(path): repr(np.asarray(value).tolist())
+            for path, value in jax.tree.leaves_with_path(record)
+        }
+        for record in records(workdir)
     ]
     return {
         "state": [np.asarray(x).tobytes() for x in jax.tree.leaves(state)],
@@ -107,6 +126,23 @@ def history(workdir):
 
 def mesh_of(data=1, fsdp=1, tensor=1):
     return sharding.make_mesh(sharding.MeshConfig(data, fsdp, tensor))
+
+
+def model_of(architecture=ARCHITECTURE, tokenizer=None, mesh=None, *, network=None, **sizes):
+    """A model for an engine or a learner. `network` holds fields of its Transformer."""
+    mesh = mesh or mesh_of()
+    usual = Sizes(
+        sampling_bytes=2**30,
+        wave_rows=None,
+        microbatch_tokens=4096,
+        remat=False,
+        prompts=1,
+        group_size=1,
+        update_rollouts=24,
+    )
+    transformer = Transformer(architecture, activations=sharding.rows(mesh), **network or {})
+    source = ModelSource(architecture, tokenizer, None)
+    return Model(source, transformer, mesh, usual._replace(**sizes))
 
 
 def random_like(shapes, seed=0, scale=0.2):
