@@ -1,5 +1,7 @@
 """Small models, configs and the naive computations that the tuned ones are checked against."""
 
+import collections
+import contextlib
 import functools
 import json
 import subprocess
@@ -13,7 +15,7 @@ import tokenizers
 from flax import traverse_util
 from safetensors.numpy import save_file
 
-from grpo_jax import presets
+from grpo_jax import presets, programs
 from grpo_jax.config import resolve
 from grpo_jax.models import sharding, weights
 from grpo_jax.models.architecture import Architecture, from_config
@@ -122,6 +124,25 @@ def history(workdir):
         "groups": groups,
         "summary": RunDirectory(workdir).read_summary(),
     }
+
+
+@contextlib.contextmanager
+def compilations():
+    """Counts, by name, the device programs that are compiled meanwhile. One that ran has a key."""
+    counts = collections.defaultdict(int)
+
+    def counted(name, jitted, args, kwargs):
+        before = jitted._cache_size()
+        result = jitted(*args, **kwargs)
+        counts[name] += jitted._cache_size() - before
+        return result
+
+    token = programs.STAND_IN.set(counted)
+    try:
+        yield counts
+    finally:
+        programs.STAND_IN.reset(token)
+        counts.default_factory = None
 
 
 def mesh_of(data=1, fsdp=1, tensor=1):

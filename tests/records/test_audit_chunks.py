@@ -1,17 +1,17 @@
-import dataclasses
 import errno
 import hashlib
 import os
 import weakref
 
+import jax
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
 from grpo_jax.errors import UsageError
 from grpo_jax.records import audit, chunks
-from grpo_jax.records.audit import AuditWriter, read_batches, recorded_steps
-from tests.records.batches import make_batch
+from grpo_jax.records.audit import AuditWriter, read_records, recorded_steps
+from tests.records.batches import make_record
 
 NAN = float("nan")
 
@@ -26,25 +26,25 @@ def write(directory, *spans):
     writer = AuditWriter(directory, spans[0][0] - 1)
     for span in spans:
         for step in span:
-            writer.add(step, make_batch([[step, 0]]))
+            writer.add(step, make_record([[step, 0]]))
         writer.flush()
     writer.close()
     return sorted(directory.iterdir())
 
 
 def first_rewards(directory, **options):
-    return {step: batch.reward[0] for step, batch in read_batches(directory, **options)}
+    return {step: r.selection.reward[0] for step, r in read_records(directory, **options)}
 
 
 def test_every_field_comes_back(tmp_path):
-    plain = make_batch([[1, 0], [0, 0, 1]])
-    rich = make_batch(
+    plain = make_record([[1, 0], [0, 0, 1]])
+    rich = make_record(
         [[1, NAN, 0], [0.7]],
-        components=("a", "b"),
-        rewards=[[1, 2], [NAN, NAN], [0, NAN], [0.7, -1]],
+        reward_names=("a", "b"),
+        components=[[1, 2], [NAN, NAN], [0, NAN], [0.7, -1]],
         rescored=[[1, 3], [NAN, 0], [0, 0], [0.5, 1]],
-        weights=[[1, 0.5], [0, 2]],
-        correctness=[0, 1],
+        weights=[[1, 0.5]] * 3 + [[0, 2]],
+        correctness=[0, 0, 0, 1],
         outcome=["accepted", "flat"],
         round=[0, 0, 1, 0],
         length=[1, 2, 2, 1],
@@ -52,22 +52,30 @@ def test_every_field_comes_back(tmp_path):
         mask=[[1, 0], [0, 0], [1, 1], [1, 0]],
         advantage=[[1, 0], [0, 0], [-1, -2], [0, 0]],
         ref_logp=[[-1, 0], [-2, -3], [-4, -5], [-6, 0]],
+        old_logp=[[-2, 0], [-3, -4], [-5, -6], [-7, 0]],
+        values=[[1, 0], [2, 3], [4, 5], [6, 0]],
+        returns=[[2, 0], [3, 4], [5, 6], [7, 0]],
+        token_entropy=[[3, 0], [4, 5], [6, 7], [8, 0]],
+        step_rewards=[[1, 0], [NAN, 1], [0, NAN], [2, 0]],
+        observed=[[0, 0], [0, 1], [0, 0], [0, 0]],
+        level=[[0, 0], [0, 1], [0, 1], [0, 0]],
+        turns=[1, 2, 1, 1],
+        malformed=[0, 1, 0, 0],
         text=["", "\x1b[2J\x00", "迷路 🙂", "=1+1"],
         answer=[None, "", "x", None],
         extra=[None, '{"why": 1}', None, None],
     )
-    written = [plain, make_batch([[0, 1]]), rich, plain]
+    written = [plain, make_record([[0, 1]]), rich, plain]
     writer = AuditWriter(tmp_path, 0)
-    for step, batch in enumerate(written, 1):
-        writer.add(step, batch)
+    for step, record in enumerate(written, 1):
+        writer.add(step, record)
     writer.close()
     assert recorded_steps(tmp_path) == [1, 2, 3, 4]
-    for before, (_, after) in zip(written, read_batches(tmp_path), strict=True):
-        for name, value in dataclasses.asdict(before).items():
-            read = getattr(after, name)
-            if name == "prompt_tokens":
-                value, read = list(value), list(read)
-            np.testing.assert_equal(read, value, name)
+    for before, (_, after) in zip(written, read_records(tmp_path), strict=True):
+        assert jax.tree.structure(after) == jax.tree.structure(before)
+        pairs = zip(jax.tree.leaves_with_path(before), jax.tree.leaves(after), strict=True)
+        for (path, value), read in pairs:
+            np.testing.assert_equal(list(read), list(value), jax.tree_util.keystr(path))
 
 
 def test_a_chunk_is_plain_parquet_without_padding(tmp_path):
@@ -79,8 +87,8 @@ def test_a_chunk_is_plain_parquet_without_padding(tmp_path):
 
 
 def test_half_a_surrogate_pair_is_spelt_out():
-    content = chunks.encode([(1, make_batch([[0, 1]], answer=["a\ud83d", None]))])
-    assert chunks.decode(content)[0][1].answer.tolist() == ["a\\ud83d", None]
+    content = chunks.encode([(1, make_record([[0, 1]], answer=["a\ud83d", None]))])
+    assert chunks.decode(content)[0][1].batch.rewards.answer.tolist() == ["a\\ud83d", None]
 
 
 @pytest.mark.parametrize("step", range(7))
@@ -114,14 +122,14 @@ def test_a_later_format_asks_for_an_upgrade(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(("limit", "value"), [("_SECONDS", 0), ("_ROLLOUTS", 4), ("_TOKENS", 18)])
-def test_batches_reach_the_disk_and_leave_memory_unasked(tmp_path, monkeypatch, limit, value):
+def test_records_reach_the_disk_and_leave_memory_unasked(tmp_path, monkeypatch, limit, value):
     monkeypatch.setattr(audit, limit, value)
     writer, alive = AuditWriter(tmp_path, 0), []
     for step in range(1, 21):
-        writer.add(step, batch := make_batch([[0, 1]]))
-        alive.append(weakref.ref(batch))
+        writer.add(step, record := make_record([[0, 1]]))
+        alive.append(weakref.ref(record.batch.rollouts.tokens))
     assert len(recorded_steps(tmp_path)) >= 18
-    assert sum(batch() is not None for batch in alive) <= 4
+    assert sum(tokens() is not None for tokens in alive) <= 4
     writer.close()
 
 
@@ -131,7 +139,7 @@ def test_a_full_disk_is_a_message_that_masks_no_other_error(tmp_path, monkeypatc
 
     monkeypatch.setattr(os, "fsync", full)
     writer = AuditWriter(tmp_path, 0)
-    writer.add(1, make_batch([[0, 1]]))
+    writer.add(1, make_record([[0, 1]]))
     for call in (writer.flush, writer.flush, writer.close):  # no checkpoint may follow a lost chunk
         with pytest.raises(UsageError, match="No space left"):
             call()

@@ -7,7 +7,7 @@ from grpo_jax import UsageError
 from grpo_jax.rollout.curriculum import Curriculum, CurriculumConfig
 from grpo_jax.tasks.config import TaskConfig
 from grpo_jax.tasks.loading import load_task
-from tests.records.batches import make_batch
+from tests.records.batches import make_record
 
 TASK = load_task(TaskConfig(name="arithmetic", train_size=4), hold_out=False)
 IDS = [example.id for example in TASK.train]
@@ -15,7 +15,8 @@ IDS = [example.id for example in TASK.train]
 
 def after(*steps, **settings):
     curriculum = Curriculum(CurriculumConfig(**settings), {})
-    counts = [curriculum.observe(make_batch(s, prompt_id=IDS[: len(s)]), 1.0) for s in steps]
+    batches = [make_record(scores, prompt_id=IDS[: len(scores)]).batch for scores in steps]
+    counts = [curriculum.observe(batch, 1.0) for batch in batches]
     return curriculum, counts[-1]
 
 

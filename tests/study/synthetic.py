@@ -9,41 +9,28 @@ from pathlib import Path
 import numpy as np
 
 from grpo_jax.records.audit import AuditWriter
-from grpo_jax.records.batch import ACCEPTED, Batch, objects
 from grpo_jax.records.run import RunDirectory
 from grpo_jax.records.sweep import SweepDirectory, SweepEntry
 from grpo_jax.rollout.diagnostics import batch_statistics
+from tests.records.batches import make_record
 
 NORM, RATE = "advantage.normalization", "optimizer.learning_rate"
 
 
-def make_batch(text="RRDD", name="short"):
+def two_groups(text="RRDD", name="short"):
     """A flat group, then an informative one, of two rollouts each."""
-    reward = np.array([0, 0, 0, 1], np.float32)
-    return Batch(
-        components=(name,),
-        prompt_id=objects(["flat", "mixed"]),
-        prompt=objects([f"first {text}", f"second {text}"]),
-        prompt_tokens=objects([np.array([1, 2], np.int32)] * 2),
-        task=objects(["maze"] * 2),
-        slice=objects([name, "long"]),
-        weights=np.ones((2, 1), np.float32),
-        correctness=np.zeros(2, np.int32),
-        outcome=objects([ACCEPTED] * 2),
-        group=np.array([0, 0, 1, 1], np.int32),
-        round=np.zeros(4, np.int32),
-        text=objects(["L", "U", "D", text]),
-        answer=objects(["L", "U", "D", text]),
-        tokens=np.ones((4, 3), np.int32),
-        length=np.full(4, 3, np.int32),
-        mask=np.ones((4, 3), bool),
-        old_logp=np.full((4, 3), -1, np.float32),
-        entropy=np.ones(4, np.float32),
-        finish=objects(["stop"] * 4),
-        rewards=reward[:, None],
-        reward=reward,
-        advantage=np.array([0, 0, -1, 1], np.float32),
-        extra=objects([None] * 4),
+    return make_record(
+        [[0, 0], [0, 1]],
+        width=3,
+        reward_names=(name,),
+        prompt_id=["flat", "mixed"],
+        prompt_text=[f"first {text}", f"second {text}"],
+        prompt_task=["maze"] * 2,
+        prompt_slice=[name, "long"],
+        text=["L", "U", "D", text],
+        answer=["L", "U", "D", text],
+        length=[3] * 4,
+        advantage=[0, 0, -1, 1],
     )
 
 
@@ -57,11 +44,11 @@ def write_run(
     rollouts=4,
     status="finished",
     selected=None,
-    batch=None,
+    record=None,
     metrics=lambda step: {},
 ):
     """Test pass@1 rises evenly from 0 to `score`; a step takes 2 s and `rollouts` rollouts."""
-    run, audited, batch = RunDirectory(path), batch is not None, batch or make_batch()
+    run, audited, record = RunDirectory(path), record is not None, record or two_groups()
     run.path.mkdir(parents=True)
     nested = {"seed": 0, "recipe": "", "eval": {"metric": "pass@1", "samples": 2, "every": 2}}
     for key, value in (config or {}).items():
@@ -69,7 +56,7 @@ def write_run(
         (nested.setdefault(section, {}) if section else nested)[name] = value
     run.write_config({"config": nested, "fingerprints": {"data": "d", "model": "m"}})
 
-    statistics = batch_statistics(batch, 1.0)
+    statistics, name = batch_statistics(record, 1.0), record.batch.prompts.slice[0]
     for step in range(1, steps + 1):
         totals = {"total_rollouts": step * rollouts, "total_updates": step, "step_seconds": 2.0}
         run.append("metrics", {"step": step} | statistics | totals | metrics(step))
@@ -78,14 +65,14 @@ def write_run(
             one = final * step / steps
             scores = {"pass@1": one, "pass@2": 1 - (1 - one) ** 2, "maj@1": one, "maj@2": one}
             sizes = {"step": step, "count": 100, "samples": 2, "total_rollouts": step * rollouts}
-            run.append(log, sizes | scores | {"slices": {batch.slice[0]: {"count": 60} | scores}})
+            run.append(log, sizes | scores | {"slices": {name: {"count": 60} | scores}})
     spent = {"step": steps, "rollouts": steps * rollouts, "updates": steps}
     selected = steps if selected is None else selected
     run.write_summary({"status": status, "selected_step": selected} | spent)
     if audited:
         writer = AuditWriter(run.audit, 0)
         for step in range(1, steps + 1):
-            writer.add(step, batch)
+            writer.add(step, record)
         writer.close()
     return run
 
@@ -109,7 +96,7 @@ def write_large_sweep(path):
     """20 variants × 5 seeds, each of 400 steps with every diagnostic, two slices and an audit."""
     rng = np.random.default_rng(0)
     names = [
-        name for name, value in batch_statistics(make_batch(), 1.0).items() if type(value) is float
+        name for name, value in batch_statistics(two_groups(), 1.0).items() if type(value) is float
     ]
 
     def noise(step):
@@ -117,7 +104,7 @@ def write_large_sweep(path):
             zip(names, rng.normal(0.3 + step / 2000, 0.05, len(names)).tolist(), strict=True)
         )
 
-    options = {"steps": 400, "batch": make_batch(), "metrics": noise}
+    options = {"steps": 400, "record": two_groups(), "metrics": noise}
     grid = [
         {NORM: name, "loss.kl_coef": weight}
         for name in ("std", "none", "mean", "batch_std")

@@ -1,4 +1,5 @@
 import json
+import operator
 import os
 import runpy
 import shutil
@@ -13,8 +14,7 @@ import pytest
 import grpo_jax
 from grpo_jax import presets
 from grpo_jax.cli.main import main
-from grpo_jax.records.audit import AuditWriter, read_batches, recorded_steps
-from grpo_jax.records.batch import objects
+from grpo_jax.records.audit import AuditWriter, read_records, recorded_steps
 from grpo_jax.records.run import RunDirectory
 from grpo_jax.study.audit import verify
 
@@ -78,10 +78,12 @@ def audit(capsys, path, *flags):
 
 def rewrite(run, change):
     """Changes step 3 and writes every chunk again, with checksums that match."""
-    batches = list(read_batches(run.audit))
+    records = list(read_records(run.audit))
     writer = AuditWriter(run.audit, 0)
-    for step, batch in batches:
-        writer.add(step, change(batch) if step == 3 else batch)
+    for step, record in records:
+        if step == 3:
+            change(record)
+        writer.add(step, record)
     writer.close()
 
 
@@ -121,9 +123,9 @@ def test_groups_name_the_reward_code_of_their_own_step(run, capsys):
 def test_text_stays_text(run, capsys, flags):
     text = "\x1b]0;title\x07\x9b2J\r\u202e[bold]\nstep 99  group 0"
 
-    def plant(batch):
-        names = ("text", "prompt", "slice")
-        return batch.replace(**{n: objects([text] * len(getattr(batch, n))) for n in names})
+    def plant(record):
+        prompts, rollouts = record.batch.prompts, record.batch.rollouts
+        prompts.text[:] = prompts.slice[:] = rollouts.text[:] = text
 
     rewrite(run, plant)
     status, out, _ = audit(capsys, run.path, "--step", "3", *flags)
@@ -176,20 +178,24 @@ def test_uneven_groups_token_advantages_and_a_second_scoring_verify(settings, tm
 @pytest.mark.parametrize(
     ("name", "index", "value", "words"),
     [
-        ("rewards", (5, 0), 0.25, "group 1, rollout 1: reward is stored as"),
-        ("rewards", (5, 1), 0.25, "metrics.jsonl has reward/maze"),  # its weight is 0
-        ("reward", 0, 0.25, "reward is stored as 0.25"),
-        ("advantage", 0, 9, "advantage is stored as 9"),
-        ("mask", (0, 0), False, "mask is stored as 0"),
-        ("outcome", 0, "surplus", "group 0 is stored as surplus"),
-        ("entropy", 0, 0, "metrics.jsonl has entropy"),
-        ("group", 3, 1, "group 0 has 3 rollouts"),
+        ("batch.rewards.components", (5, 0), 0.25, "group 1, rollout 1: reward is stored as"),
+        (
+            "batch.rewards.components",
+            (5, 1),
+            0.25,
+            "metrics.jsonl has reward/maze",
+        ),  # its weight is 0
+        ("selection.reward", 0, 0.25, "reward is stored as 0.25"),
+        ("credit.advantage", 0, 9, "advantage is stored as 9"),
+        ("credit.mask", (0, 0), False, "mask is stored as 0"),
+        ("selection.outcome", 0, "surplus", "group 0 is stored as surplus"),
+        ("batch.rollouts.entropy", 0, 0, "metrics.jsonl has entropy"),
+        ("batch.rollouts.group", 3, 1, "group 0 has 3 rollouts"),
     ],
 )
 def test_one_changed_value_is_named(run, capsys, name, index, value, words):
-    def change(batch):
-        getattr(batch, name)[index] = value
-        return batch
+    def change(record):
+        operator.attrgetter(name)(record)[index] = value
 
     rewrite(run, change)
     status, out, err = audit(capsys, run.path, "--verify")

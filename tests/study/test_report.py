@@ -19,7 +19,7 @@ from grpo_jax.study import figures
 from grpo_jax.study.report import show_report, write_report
 from grpo_jax.study.statistics import Estimate
 from grpo_jax.study.tables import Table, to_csv, to_latex
-from tests.study.synthetic import NORM, make_batch, write_run, write_sweep
+from tests.study.synthetic import NORM, two_groups, write_run, write_sweep
 
 HOSTILE = "=1+1</script><img src=x onerror=alert(1)>\x1b[2J[red]$\\nope{$ {{7*7}}"
 
@@ -35,7 +35,7 @@ def read_csv(path):
 
 
 def test_a_sweep_is_reported_without_jax(tmp_path):
-    options = {"batch": make_batch()}
+    options = {"record": two_groups()}
     variants = [({NORM: "std"}, [0.1, 0.2, 0.3], options), ({NORM: "mean"}, [0.4, 0.51, 0.62])]
     program = (
         "import sys; from grpo_jax.study.report import show_report, write_report;"
@@ -78,7 +78,7 @@ def test_a_narrow_terminal_gets_two_tables_and_no_broken_cell(tmp_path, monkeypa
 
 
 def test_hostile_text_stays_text(tmp_path, capsys):
-    options = {"batch": make_batch(HOSTILE, HOSTILE)}
+    options = {"record": two_groups(HOSTILE, HOSTILE)}
     variants = [({"prompt.system": text}, [0.1, 0.2], options) for text in ("", HOSTILE)]
     sweep = SweepDirectory(write_sweep(tmp_path, variants))
     sweep.write([*sweep.read(), SweepEntry("broken", {"prompt.system": ""}, 2, HOSTILE)])
@@ -118,7 +118,7 @@ def test_latex_by_hand():
 
 @pytest.mark.usefixtures("no_figures")
 def test_damaged_records_are_named_and_the_rest_is_reported(tmp_path):
-    variants = [({NORM: n}, [0.1, 0.2, 0.3], {"batch": make_batch()}) for n in ("std", "mean")]
+    variants = [({NORM: n}, [0.1, 0.2, 0.3], {"record": two_groups()}) for n in ("std", "mean")]
     write_sweep(tmp_path, variants)
     (chunk,) = (tmp_path / "v0-s0/audit").iterdir()
     chunk.write_bytes(chunk.read_bytes()[:100])

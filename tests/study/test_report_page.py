@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from grpo_jax.study.report import write_report
-from tests.study.synthetic import NORM, make_batch, write_sweep
+from tests.study.synthetic import NORM, two_groups, write_sweep
 
 pytestmark = pytest.mark.peer
 
@@ -25,7 +25,7 @@ def page(tmp_path_factory):
     """Once the tests have run, checks that nothing else was requested and nothing went wrong."""
     from playwright.sync_api import sync_playwright
 
-    options = {"batch": make_batch(HOSTILE, HOSTILE), "rollouts": 100}
+    options = {"record": two_groups(HOSTILE, HOSTILE), "rollouts": 100}
     variants = [
         ({NORM: "std"}, [0.1, 0.2, 0.3], options),
         ({NORM: HOSTILE}, [0.4, 0.51, 0.62], options),

@@ -62,7 +62,7 @@ def test_shipped_sweeps_are_sound(path):
     runs = design(config, own, {}, {}, None)
     assert len(runs) == len(own)
     assert ineffective(runs) == []
-    assert len(prepare(runs[-1].config).task.test) > 0
+    assert len(prepare(runs[-1].config)[1].task.test) > 0
 
 
 def test_every_run_gets_its_own_safe_directory(tmp_path):

@@ -9,7 +9,7 @@ import pytest
 
 from grpo_jax.cli.main import main
 from grpo_jax.training.checkpoints import saved_steps
-from tests.support import batches, logs, start_command, tiny_flags, train_tiny
+from tests.support import logs, records, start_command, tiny_flags, train_tiny
 
 REWARD = """
 import pathlib, time, jax
@@ -70,7 +70,7 @@ def test_two_hosts_match_one_and_resume_after_one_is_killed(tmp_path):
         assert (two["logged/scored_here"], one["logged/scored_here"]) == (8, 16)
         for name in ("loss", "kl", "grad_norm", "reward", "value_loss", "turns"):
             assert two[name] == pytest.approx(one[name], rel=1e-3, abs=1e-6)
-    for two, one in zip(batches(tmp_path / "two"), batches(tmp_path / "one"), strict=True):
-        np.testing.assert_array_equal(two.tokens, one.tokens)
+    for two, one in zip(records(tmp_path / "two"), records(tmp_path / "one"), strict=True):
+        np.testing.assert_array_equal(two.batch.rollouts.tokens, one.batch.rollouts.tokens)
     assert logs(tmp_path / "two", "eval") == logs(tmp_path / "one", "eval")
     assert main(["audit", str(tmp_path / "two"), "--verify"]) == 0

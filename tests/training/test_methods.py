@@ -11,13 +11,15 @@ from grpo_jax.records.run import RunDirectory
 from grpo_jax.study.audit import verify
 from grpo_jax.tasks.config import TaskConfig
 from grpo_jax.tasks.loading import load_task
-from grpo_jax.training.start import new_state
+from grpo_jax.training import state
+from grpo_jax.training.learner import Sequences
+from grpo_jax.training.method import load_method
 from tests.support import (
     assert_trees_close,
-    batches,
     history,
     logs,
     random_like,
+    records,
     tiny_flags,
     tiny_setup,
     train_tiny,
@@ -49,7 +51,7 @@ def test_a_method_resumes_exactly_and_verifies(tmp_path, mode):
         train_tiny(tmp_path / name, MODES[mode] | {"steps": steps})
     assert history(tmp_path / "parts") == history(tmp_path / "whole")
     assert verify(RunDirectory(tmp_path / "parts")).problems == []
-    assert any(batch.advantage.any() for batch in batches(tmp_path / "parts"))
+    assert any(record.credit.advantage.any() for record in records(tmp_path / "parts"))
 
 
 @pytest.mark.slow
@@ -58,9 +60,9 @@ def test_a_method_is_the_same_on_four_devices(tmp_path, mode):
     settings = MODES[mode] | QUIET | {"optimizer.name": "sgd", "optimizer.learning_rate": 0.02}
     train_tiny(tmp_path / "one", settings)
     train_tiny(tmp_path / "four", settings | {"mesh.fsdp": 2, "mesh.tensor": 2})
-    for one, four in zip(batches(tmp_path / "one"), batches(tmp_path / "four"), strict=True):
-        np.testing.assert_array_equal(one.tokens, four.tokens)
-        np.testing.assert_allclose(one.advantage, four.advantage, atol=2e-3)
+    for one, four in zip(records(tmp_path / "one"), records(tmp_path / "four"), strict=True):
+        np.testing.assert_array_equal(one.batch.rollouts.tokens, four.batch.rollouts.tokens)
+        np.testing.assert_allclose(one.credit.advantage, four.credit.advantage, atol=2e-3)
     for one, four in zip(logs(tmp_path / "one"), logs(tmp_path / "four"), strict=True):
         assert one.keys() == four.keys()
         for name in ("loss", "grad_norm", "value_loss"):
@@ -71,30 +73,38 @@ def test_a_method_is_the_same_on_four_devices(tmp_path, mode):
 def test_the_critics_values_and_gradient_are_those_of_a_plain_pass(tmp_path, settings):
     settings = settings | QUIET | {"recipe": "ppo", "update.microbatch_tokens": 128, "steps": 2}
     summary = train_tiny(tmp_path, settings, rewards=[varied])
-    batch, setup = batches(tmp_path)[-1], tiny_setup(settings)
-    state = new_state(setup)
+    (_, prompts, rollouts, _), _, (_, _, old), (_, mask, returns) = records(tmp_path)[-1]
+    config, model, _ = tiny_setup(settings)
+    method = load_method(config, model.mesh, 1)
+    parts = state.starting_parts(config, model, method, state.initial_policy(model))
+    parts |= {"base": state.frozen_base(model), "critic": random_like(parts["critic"])}
+    learner = state.assemble(config, model, method, parts, state.Progress()).critic
     assert summary["bytes_per_device"]["critic"] > summary["bytes_per_device"]["optimizer"]
-    state.critic = random_like(state.critic)
-    whole = np.concatenate([np.stack(batch.prompt_tokens)[batch.group], batch.tokens], axis=1)
+    whole = np.concatenate([np.stack(prompts.tokens)[rollouts.group], rollouts.tokens], axis=1)
 
     def values_of(critic):
         def attend(q, k, v, layer):
             return jax.nn.dot_product_attention(q, k, v, scale=1.0, is_causal=True)
 
         positions = np.broadcast_to(np.arange(whole.shape[1]), whole.shape)
-        hidden, _ = setup.critic.model.apply(state.base | critic, whole, positions, attend)
+        hidden, _ = learner.model.network.apply(learner.base | critic, whole, positions, attend)
         return (hidden @ critic["head"]["scale"] + critic["head"]["bias"])[:, -9:-1]
 
     def loss(critic):
         values = values_of(critic)
-        clipped = jnp.clip(values, batch.values - 0.2, batch.values + 0.2)
-        errors = jnp.maximum((values - batch.returns) ** 2, (clipped - batch.returns) ** 2)
-        return jnp.sum(errors * batch.mask) / batch.mask.sum() / 2
+        clipped = jnp.clip(values, old - 0.2, old + 0.2)
+        errors = jnp.maximum((values - returns) ** 2, (clipped - returns) ** 2)
+        return jnp.sum(errors * mask) / mask.sum() / 2
 
-    expected = jax.jit(values_of)(state.critic) * batch.mask
-    np.testing.assert_allclose(setup.critic.values(state, batch), expected, atol=1e-4)
-    grads, _ = setup.critic.gradient(state, batch)
-    assert_trees_close(grads, jax.jit(jax.grad(loss))(state.critic), 1e-4)
+    expected = jax.jit(values_of)(learner.trained) * mask
+    sequences = Sequences(prompts.tokens, rollouts.group, rollouts.tokens)
+    np.testing.assert_allclose(
+        learner.predict(sequences, mask, learner.weights), expected, atol=1e-4
+    )
+    grads, _ = learner.gradient(
+        learner.minibatch(sequences, *learner.loss.targets(mask, returns), old)
+    )
+    assert_trees_close(grads, jax.jit(jax.grad(loss))(learner.trained), 1e-4)
 
 
 def test_stale_rollouts_come_from_older_weights_and_ratios_follow_the_setting(tmp_path):
@@ -102,8 +112,11 @@ def test_stale_rollouts_come_from_older_weights_and_ratios_follow_the_setting(tm
     train_tiny(tmp_path / "still", settings | {"optimizer.learning_rate": 0.0}, rewards=[varied])
     for old in ("sampler", "current"):
         train_tiny(tmp_path / old, settings | {"update.old_policy": old}, rewards=[varied])
-    pairs = zip(batches(tmp_path / "still"), batches(tmp_path / "sampler"), strict=True)
-    assert [np.array_equal(a.old_logp, b.old_logp) for a, b in pairs] == [True] * 3 + [False]
+    still, stale = (
+        [r.batch.rollouts.sampler_logp for r in records(tmp_path / name)]
+        for name in ("still", "sampler")
+    )
+    assert [np.array_equal(a, b) for a, b in zip(still, stale, strict=True)] == [True] * 3 + [False]
     sampler, current = logs(tmp_path / "sampler")[-1], logs(tmp_path / "current")[-1]
     assert sampler["sampler_gap"] < 1e-5 < current["sampler_gap"]
     assert sampler["clip_fraction"] > 0 == current["clip_fraction"]
@@ -136,10 +149,11 @@ def test_a_users_step_scorer_gets_the_steps_and_its_faults_are_named(tmp_path):
     )
     settings = QUIET | {"rollout.step_tokens": 2, "steps": 1}
     train_tiny(tmp_path / "good", settings | {"process.rewards": f"{file}:downs"})
-    (batch,) = batches(tmp_path / "good")
-    downs = [text.count("down") for text in batch.text]
-    np.testing.assert_array_equal(np.nansum(batch.step_rewards, axis=1), downs)
-    assert np.isnan(batch.step_rewards[batch.length > 1, 0]).all()
+    (record,) = records(tmp_path / "good")
+    rollouts, by_step = record.batch.rollouts, record.batch.rewards.step_rewards
+    downs = [text.count("down") for text in rollouts.text]
+    np.testing.assert_array_equal(np.nansum(by_step, axis=1), downs)
+    assert np.isnan(by_step[rollouts.length > 1, 0]).all()
     with pytest.raises(UsageError, match=r"short returned 0 rewards for \d steps"):
         train_tiny(tmp_path / "bad", settings | {"process.rewards": f"{file}:short"})
 
@@ -157,7 +171,6 @@ def test_a_curriculum_that_has_retired_everything_says_so(tmp_path, capsys):
         ({"tree.depth": 1}, "rollout.step_tokens"),
         (EPISODES | {"tree.depth": 1}, "episodes cannot fork"),
         ({"advantage.estimator": "tree"}, "needs a tree.depth"),
-        ({"advantage.estimator": "gae"}, "recipe=ppo sets all three"),
         ({"process.rewards": "mase"}, "process.rewards: 'mase' is none of"),
         ({"process.rewards": "environment"}, "needs task.environment"),
         ({"task.rewards": "model:/nowhere"}, "task.rewards: /nowhere is not a folder"),
@@ -186,7 +199,7 @@ def test_difficulty_writes_the_prompts_that_can_teach(tmp_path, capsys):
     assert ["2", "29%", "58%"] in rows
     assert ["4", "50%", "100%"] in rows
     kept = load_task(TaskConfig(train_file=str(target)), hold_out=False).train
-    first = tiny_setup().task.train[:8]
+    first = tiny_setup().collector.task.train[:8]
     assert [(e.id, e.answer) for e in kept] == [
         (first[i].id, first[i].answer) for i in (1, 2, 5, 6)
     ]

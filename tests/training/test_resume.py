@@ -8,7 +8,7 @@ import pytest
 from grpo_jax import UsageError
 from grpo_jax.records import files
 from grpo_jax.training.checkpoints import saved_steps
-from tests.support import batches, history, logs, start_command, tiny_flags, train_tiny, varied
+from tests.support import history, logs, records, start_command, tiny_flags, train_tiny, varied
 
 # Everything that has state: moments, a schedule, a reference, and several updates of a batch.
 STATEFUL = {
@@ -55,7 +55,7 @@ def test_a_signal_saves_and_exits(tmp_path, unbroken, number):
     status, errors = stop_after(tmp_path / "run", 9, number)
     assert status == 128 + number
     assert "Traceback" not in errors
-    assert saved_steps(tmp_path / "run" / "checkpoints") == [len(logs(tmp_path / "run"))]
+    assert saved_steps(tmp_path / "run" / "checkpoints") == [0, len(logs(tmp_path / "run"))]
     train_tiny(tmp_path / "run", STATEFUL)
     assert history(tmp_path / "run") == unbroken
 
@@ -91,9 +91,11 @@ def test_four_devices_hold_a_quarter_each_and_resume_on_one(tmp_path):
         )
     moved = train_tiny(tmp_path / "moved", settings, rewards=[varied])
     assert moved["bytes_per_device"] == one["bytes_per_device"]
-    for a, b in zip(batches(tmp_path / "moved"), batches(tmp_path / "one"), strict=True):
-        np.testing.assert_array_equal(a.tokens, b.tokens)
-        np.testing.assert_allclose(a.old_logp, b.old_logp, atol=1e-3)
+    for a, b in zip(records(tmp_path / "moved"), records(tmp_path / "one"), strict=True):
+        np.testing.assert_array_equal(a.batch.rollouts.tokens, b.batch.rollouts.tokens)
+        np.testing.assert_allclose(
+            a.batch.rollouts.sampler_logp, b.batch.rollouts.sampler_logp, atol=1e-3
+        )
 
 
 def test_a_run_resumes_once_its_reward_is_mended_and_records_the_change(tmp_path):
@@ -103,7 +105,7 @@ def test_a_run_resumes_once_its_reward_is_mended_and_records_the_change(tmp_path
     file.write_text(code.format("len(c) + 0 / (trainer_state.global_step - 3)"))
     with pytest.raises(UsageError, match=r"score.*ZeroDivisionError"):
         train_tiny(tmp_path / "run", settings)
-    assert saved_steps(tmp_path / "run" / "checkpoints") == [3]
+    assert saved_steps(tmp_path / "run" / "checkpoints") == [0, 3]
     file.write_text(code.format("len(c)"))
     train_tiny(tmp_path / "run", settings)
     train_tiny(tmp_path / "whole", settings)

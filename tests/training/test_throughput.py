@@ -6,9 +6,11 @@ from grpo_jax.cli.main import main
 from grpo_jax.config import resolve
 from grpo_jax.models.architecture import Architecture
 from grpo_jax.study.runs import read_runs
+from grpo_jax.training.learner import Learner
+from grpo_jax.training.losses import PolicyLoss
 from grpo_jax.training.throughput import model_flops
-from tests.records.batches import make_batch
-from tests.support import tiny_flags
+from tests.records.batches import make_record
+from tests.support import model_of, tiny_flags
 
 # A layer has 4 × (8 + 4 + 4 + 8) weights of attention and 3 × 4 × 10 of MLP: 216. The head has 28.
 # A query and a key cost 16 products.
@@ -27,8 +29,10 @@ SECOND = 2 * (2 * (216 * (2 + 4) + 16 * (3 + 2 * (3 + 4))) + 28 * 6)
     ],
 )
 def test_flops_by_hand(settings, expected):
-    batch = make_batch([[1, 0], [0, 0]], length=[3] * 4, advantage=[1, -1, 0, 0])
-    assert model_flops(resolve(presets.quickstart(), settings), SHAPE, batch) == expected
+    record = make_record([[1, 0], [0, 0]], length=[3] * 4, advantage=[1, -1, 0, 0])
+    config = resolve(presets.quickstart(), settings)
+    policy = Learner(model_of(SHAPE), PolicyLoss(config.loss.as_loss(4)), None, {}, {}, None)
+    assert model_flops(config, policy, record) == expected
 
 
 def test_a_run_reports_its_speed_and_traces_a_step(tmp_path, capsys):

@@ -10,21 +10,22 @@ import pytest
 
 from grpo_jax import LossConfig, policy_loss
 from grpo_jax.models import sharding, weights
-from grpo_jax.models.packing import Packer
-from grpo_jax.models.transformer import Transformer
-from grpo_jax.training import update
-from grpo_jax.training.optimizer import Optimizer, OptimizerConfig
-from grpo_jax.training.state import State
+from grpo_jax.training.config import OptimizerConfig
+from grpo_jax.training.learner import Learner, Outcome, Sequences, summarize
+from grpo_jax.training.losses import PolicyLoss
+from grpo_jax.training.method import load_optimizer
 from tests.support import (
     ARCHITECTURE,
     assert_trees_close,
+    compilations,
     mesh_of,
+    model_of,
     naive_logp,
     random_like,
     random_weights,
 )
 
-MODEL, POLICY, REFERENCE = Transformer(ARCHITECTURE), random_weights(), random_weights(seed=1)
+POLICY, REFERENCE = random_weights(), random_weights(seed=1)
 TEMPERATURE = 0.8
 KL = LossConfig(kl_coef=0.1)
 
@@ -44,7 +45,8 @@ def rollouts(longest_prompt=12, span=10):
     return prompts, group, tokens, mask, advantages, sampler_logp
 
 
-def naive(loss, data, policy=POLICY, base=None, old=None, model=MODEL):
+def naive(loss, data, policy=POLICY, base=None, old=None, network=None):
+    model = model_of(network=network).network
     prompts, group, tokens, mask, advantages, sampler_logp = data
 
     def scores(variables):
@@ -67,27 +69,25 @@ def naive(loss, data, policy=POLICY, base=None, old=None, model=MODEL):
     return value, grads, metrics
 
 
-def learner_and_state(loss, mesh=None, capacity=4096, policy=POLICY, base=None, model=MODEL):
-    mesh = mesh or mesh_of()
-    learner = update.Learner(
-        model.clone(activations=sharding.rows(mesh)),
-        mesh,
-        Packer(sharding.row_shards(mesh), capacity, 24),
-        Optimizer(OptimizerConfig(name="sgd", max_grad_norm=0), mesh),
-        loss,
-        TEMPERATURE,
-    )
-    parts = (policy, base or {}, {} if base else REFERENCE)
+def learner_and_minibatch(loss, data, mesh=None, policy=POLICY, base=None, **options):
+    prompts, group, tokens, mask, advantages, sampler_logp = data
+    model = model_of(mesh=mesh, **options)
+    mesh, parts = model.mesh, (policy, base or {}, {} if base else REFERENCE)
     policy, base, reference = (jax.device_put(p, sharding.weight_shardings(p, mesh)) for p in parts)
-    freeze = functools.partial(weights.frozen, dtype=model.dtype, mesh=mesh)
-    return learner, State(policy, freeze(base), freeze(reference), learner.optimizer.init(policy))
+    base, reference = (weights.frozen(p, model.network.dtype, mesh) for p in (base, reference))
+    sgd = load_optimizer(OptimizerConfig(name="sgd", max_grad_norm=0), mesh)
+    learner = Learner(model, PolicyLoss(loss, TEMPERATURE), sgd, policy, base, sgd.init(policy))
+    return learner, learner.minibatch(
+        Sequences(prompts, group, tokens),
+        *learner.loss.targets(group, mask, advantages, sampler_logp),
+        reference=base | reference if loss.uses_reference else None,
+    )
 
 
 def tuned(loss, data, **options):
-    learner, state = learner_and_state(loss, **options)
-    mini = learner.lay_out(state, *data)
-    grads, sums = learner.gradient(state, mini)
-    line = update.summarize([update.Outcome(sums, mini.tokens, 0.0)])
+    learner, mini = learner_and_minibatch(loss, data, **options)
+    grads, sums = learner.gradient(mini)
+    line = summarize([Outcome(sums, mini.tokens, 0.0)])
     return line["loss"], grads, line, mini
 
 
@@ -109,7 +109,7 @@ def test_loss_and_gradient_equal_the_naive_ones(loss):
 
 def test_long_sequences_with_accumulation_and_remat_equal_the_naive_gradient():
     data = rollouts(longest_prompt=100, span=60)
-    value, grads, line, mini = tuned(KL, data, capacity=384, model=MODEL.clone(remat=True))
+    value, grads, line, mini = tuned(KL, data, microbatch_tokens=384, remat=True)
     assert len(mini.microbatches) > 2
     expected, expected_grads, metrics = naive(KL, data)
     assert_trees_close((value, grads, line["kl"]), (expected, expected_grads, metrics["kl"]))
@@ -126,8 +126,7 @@ def test_each_mesh_gives_the_one_device_loss_and_gradient(shape):
 
 def test_rollouts_that_cannot_contribute_are_not_computed():
     def computed(loss):
-        learner, state = learner_and_state(loss)
-        (micro,) = learner.lay_out(state, *rollouts()).microbatches
+        (micro,) = learner_and_minibatch(loss, rollouts())[1].microbatches
         return set(micro.rollouts.ravel()) - {-1}
 
     assert computed(LossConfig()) == set(range(20)) - {9}
@@ -143,13 +142,12 @@ def test_a_fully_masked_or_flat_batch_has_zero_loss_and_gradient():
 
 
 def test_old_log_probabilities_stay_those_of_the_sampling_policy():
-    learner, state = learner_and_state(LossConfig())
-    mini = learner.lay_out(state, *rollouts())
-    first = update.summarize([learner.update(state, mini, 0.5)])
+    learner, mini = learner_and_minibatch(LossConfig(), rollouts())
+    first = summarize([learner.update(mini, 0.5)])
     assert first["clip_fraction"] == first["approx_kl"] == 0
-    moved = jax.device_get(state.policy)
-    grads, sums = learner.gradient(state, mini)
-    second = update.summarize([update.Outcome(sums, mini.tokens, 0.0)])
+    moved = jax.device_get(learner.trained)
+    grads, sums = learner.gradient(mini)
+    second = summarize([Outcome(sums, mini.tokens, 0.0)])
     value, expected, metrics = naive(LossConfig(), rollouts(), policy=moved, old=POLICY)
     assert metrics["clip_fraction"] > 0.1
     assert_trees_close(
@@ -160,7 +158,7 @@ def test_old_log_probabilities_stay_those_of_the_sampling_policy():
 
 def test_lora_trains_the_adapters_against_the_base_as_reference():
     adapters = random_like(weights.policy_shapes(ARCHITECTURE, 3, mesh_of()), seed=2, scale=0.1)
-    options = {"policy": adapters, "base": POLICY, "model": MODEL.clone(lora_scale=2.0)}
+    options = {"policy": adapters, "base": POLICY, "network": {"lora_scale": 2.0}}
     ours, plain = tuned(KL, rollouts(), **options), naive(KL, rollouts(), **options)
     # This loss is what is left of terms near 1, and has their rounding.
     assert ours[0] == pytest.approx(float(plain[0]), abs=1e-6)
@@ -168,14 +166,14 @@ def test_lora_trains_the_adapters_against_the_base_as_reference():
 
 
 def test_bfloat16_gradients_are_float32_and_close():
-    _, grads, _, _ = tuned(LossConfig(), rollouts(), model=MODEL.clone(dtype="bfloat16"))
+    _, grads, _, _ = tuned(LossConfig(), rollouts(), network={"dtype": "bfloat16"})
     assert {g.dtype for g in jax.tree.leaves(grads)} == {jnp.dtype("float32")}
     assert_trees_close(grads, naive(LossConfig(), rollouts())[1], 0.06)
 
 
 def test_numbers_and_aggregation_share_one_compiled_program():
     tuned(KL, rollouts())
-    compiled = update.microbatch_gradient._cache_size()
-    for changes in [{"kl_coef": 0.3}, {"clip_high": 0.28}, {"aggregation": "sequence_mean"}]:
-        tuned(dataclasses.replace(KL, **changes), rollouts())
-    assert update.microbatch_gradient._cache_size() == compiled
+    with compilations() as compiled:
+        for changes in [{"kl_coef": 0.3}, {"clip_high": 0.28}, {"aggregation": "sequence_mean"}]:
+            tuned(dataclasses.replace(KL, **changes), rollouts())
+    assert compiled["gradient"] == 0
