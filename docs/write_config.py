@@ -12,7 +12,8 @@ INTRODUCTION = """\
 <!-- Written by write_config.py from the source. Change the descriptions there. -->
 
 Set any of these as `--config.KEY=VALUE`, as `config.KEY = VALUE` on a preset, or as an axis of a
-[sweep](sweeps.md). A preset applies first, then the [recipe](objectives.md), then flags and axes.
+[sweep](sweeps.md). A preset applies first, then the [recipe](objectives.md), then what you
+set on the config, then flags and axes.
 `none` unsets a setting that can be unset. A list is written `'["a", "b"]'`. The defaults below are
 those before any preset; [presets.py](../grpo_jax/presets.py) shows what each preset changes.
 """
@@ -23,9 +24,14 @@ def page() -> str:
     for section, group in itertools.groupby(fields().items(), lambda kv: kv[0].rpartition(".")[0]):
         rows = [f"## {section or 'The run'}", "", "| Key | Default | Meaning |", "|---|---|---|"]
         for key, field in group:
-            default = "unset" if field.default in (None, "", ()) else f"`{field.default}`"
+            default = (
+                "unset"
+                if (value := field.metadata["default"]) in (None, "", (), {})
+                else f"`{value}`"
+            )
             choices = ", ".join(f"`{c}`" for c in field.metadata.get("choices", ()) if c != "")
-            meaning = field.metadata["doc"] + (f" One of {choices}." if choices else "")
+            own = ", or your own" * field.metadata["code"]
+            meaning = field.metadata["doc"] + (f" One of {choices}{own}." if choices else "")
             rows.append(f"| `{key}` | {default} | {meaning} |")
         parts.append("\n".join(rows) + "\n")
     return "\n".join(parts)

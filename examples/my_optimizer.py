@@ -3,7 +3,7 @@
 grpo-jax train --config=quickstart --workdir=runs/muon \
     --config.optimizer.name=examples/my_optimizer.py:muon
 
-`--config.optimizer.name=muon` gives Optax's as it comes. This one's updates are as large as AdamW's.
+`--config.optimizer.name=muon` is Optax's as it comes. This one's updates have AdamW's size.
 """
 
 import jax

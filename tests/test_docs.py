@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from grpo_jax.training.gradient import check_function
 
 from grpo_jax import LossConfig, config, presets, runtime
 from grpo_jax.cli import main, options
@@ -15,7 +16,6 @@ from grpo_jax.tasks import Step
 from grpo_jax.tasks.config import TaskConfig
 from grpo_jax.tasks.loading import load_task
 from grpo_jax.tasks.scoring import Rollouts, TrainerState
-from grpo_jax.training.gradient import check_function
 from grpo_jax.user_code import load_function
 from tests.study import synthetic
 

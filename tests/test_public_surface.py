@@ -10,11 +10,20 @@ import grpo_jax
 from grpo_jax.cli.main import make_parser
 from grpo_jax.cli.options import PRESETS
 from grpo_jax.config import fields
+from grpo_jax.engine.requests import Sample
+from grpo_jax.models.model import Model
+from grpo_jax.objective.named import INPUTS
 from grpo_jax.tasks.config import KINDS
 from grpo_jax.tasks.rewards import BUILT_IN
+from grpo_jax.training.config import ESTIMATOR_INPUTS, LOSS_INPUTS
 
 LIST = Path(__file__).parent / "data" / "public_surface.txt"
 MODULES = ("objective", "objective.theory", "pmapped", "presets", "recipes", "tasks")
+
+
+def called(member):
+    """The arguments of a method of ours. Those of a protocol are the user's to name."""
+    return shape_of(member) if inspect.isfunction(member) and member.__name__ != "step" else ""
 
 
 def shape_of(value):
@@ -23,7 +32,7 @@ def shape_of(value):
         return ""
     own = vars(value) if inspect.isclass(value) else {}
     members = [n for n, m in own.items() if isinstance(m, property) or inspect.isfunction(m)]
-    members = "".join(f" .{name}" for name in members if not name.startswith("_"))
+    members = "".join(f" .{name}{called(own[name])}" for name in members if name[0] != "_")
     if getattr(value, "_is_protocol", False):
         return members
 
@@ -46,6 +55,12 @@ def surface():
             shared = module is grpo_jax and name in grpo_jax.objective.__all__
             bare = shared or value is grpo_jax.UsageError
             yield f"{module.__name__}.{name}{'' if bare else shape_of(value)}"
+    yield "load_model gives:" + "".join(
+        f" .{n}{called(vars(Model)[n])}" for n in ("encode", "decode")
+    )
+    yield f"Engine.run gives: {' '.join(Sample._fields)}"
+    inputs = {"estimator": ESTIMATOR_INPUTS, "surrogate": INPUTS, "loss function": LOSS_INPUTS}
+    yield from (f"{kind} inputs: {' '.join(names)}" for kind, names in inputs.items())
     *options, commands = make_parser()._actions
     for name, actions in [("", options), *((n, p._actions) for n, p in commands.choices.items())]:
         words = [with_choices((a.option_strings or [a.metavar])[-1], a.choices) for a in actions]

@@ -5,6 +5,7 @@ import functools
 from typing import Any
 
 import numpy as np
+from grpo_jax.training.start import warmed_state
 
 from configs.figures import gsm8k as config
 from experiments.figures.harness.claims import judge
@@ -16,7 +17,6 @@ from grpo_jax.models.transformer import Weights
 from grpo_jax.objective import flat_groups, theory
 from grpo_jax.rollout.collect import EVALUATION
 from grpo_jax.training.setup import Setup, prepare
-from grpo_jax.training.start import warmed_state
 
 # A random model on mazes, which needs no download.
 _SMOKE = {

@@ -8,6 +8,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from grpo_jax.rollout.sampler import Sampler
+from grpo_jax.rollout.samples import Sampling
+from grpo_jax.training.start import warmed_state
 
 import grpo_jax
 from grpo_jax import presets
@@ -19,12 +22,9 @@ from grpo_jax.models.source import ModelConfig, open_model
 from grpo_jax.models.transformer import Transformer
 from grpo_jax.rollout.curriculum import Curriculum
 from grpo_jax.rollout.reward_model import RewardModel
-from grpo_jax.rollout.sampler import Sampler
-from grpo_jax.rollout.samples import Sampling
 from grpo_jax.tasks.example import Example
 from grpo_jax.tasks.scoring import Rollouts, TrainerState
 from grpo_jax.training.setup import prepare
-from grpo_jax.training.start import warmed_state
 from tests.models.test_loading import LLAMA3_ROPE
 from tests.support import (
     LLAMA,

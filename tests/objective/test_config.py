@@ -33,7 +33,7 @@ ONES = np.ones((1, 1), np.float32)
     ],
 )
 def test_a_bad_value_is_refused_by_name(name, value):
-    with pytest.raises(ValueError, match=f"^{name}:"):
+    with pytest.raises(ValueError, match=f"^{name}[: ]"):
         LossConfig(**{name: value})
 
 
@@ -41,7 +41,7 @@ def test_every_field_is_a_documented_scalar():
     for field in FIELDS:
         assert field.metadata["doc"].endswith(".")
         assert isinstance(field.default, str | bool | float | None)
-        assert isinstance(field.default, str) == ("choices" in field.metadata)
+        assert isinstance(field.default, str) == bool(field.metadata["choices"])
 
 
 def test_changing_a_number_does_not_retrace_but_switching_a_term_does():
@@ -51,7 +51,7 @@ def test_changing_a_number_does_not_retrace_but_switching_a_term_does():
     def trace(config):
         traces.append((config.uses_reference, config.uses_entropy))
 
-    numeric = [field.name for field in FIELDS if field.type not in (str, bool)]
+    numeric = [field.name for field in FIELDS if not isinstance(field.default, str | bool)]
     for value in (2, 2.5, np.float32(3), np.float64(4), np.array(5)):
         trace(LossConfig(**dict.fromkeys(numeric, value)))
     assert traces == [(True, True)]

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 from grpo_jax import LossConfig, objective, policy_loss
-from grpo_jax.objective.surrogates import SURROGATES
+from grpo_jax.objective.named import SURROGATES
 
 EVERY_TERM = {
     "kl_coef": 0.1,

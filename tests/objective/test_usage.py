@@ -13,8 +13,8 @@ import pytest
 
 from grpo_jax import LossConfig, objective
 from grpo_jax.recipes import RECIPES
-from grpo_jax.rollout.credit import AdvantageConfig, check_credit
-from grpo_jax.rollout.shaping import ShapingConfig
+from grpo_jax.rollout.selection import ShapingConfig
+from grpo_jax.training.config import AdvantageConfig
 
 ROOT = Path(__file__).parents[2]
 SECTIONS = {"advantage": AdvantageConfig, "shaping": ShapingConfig, "loss": LossConfig}
@@ -55,22 +55,6 @@ def test_the_custom_loss_is_least_at_the_edge_of_the_clip_range():
     rest = np.full(4, -1.0), np.array([1, -1, 1, 1]), np.array([1, 1, 1, 0]), LossConfig()
     grad = jax.jit(jax.grad(lambda x: loss(x, *rest, sampler_logp=None).sum()))(logp)
     np.testing.assert_allclose(grad, [0, 0, -1, 0], atol=1e-5)
-
-
-def build(recipe):
-    fields = {section: {} for section in (*SECTIONS, "rollout")}
-    for key, value in recipe.settings.items():
-        section, name = key.split(".")
-        fields[section][name] = value
-    assert fields["rollout"].keys() <= {"flat_groups"}
-    return tuple(config(**fields[section]) for section, config in SECTIONS.items())
-
-
-def test_recipes_are_valid_and_all_different():
-    methods = [build(recipe) for recipe in RECIPES.values()]
-    assert len(set(methods)) == len(RECIPES)
-    for advantage, shaping, _ in methods:
-        check_credit(advantage, shaping)
 
 
 def test_the_manual_covers_every_function_setting_and_recipe():

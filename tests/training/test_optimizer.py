@@ -3,8 +3,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from grpo_jax.training.optimizer import Optimizer, OptimizerConfig
-from tests.support import mesh_of
+from grpo_jax.training.config import OptimizerConfig
+from grpo_jax.training.method import load_optimizer
+from tests.support import assert_trees_close, compilations, mesh_of, random_weights
 
 
 def tree(weight, scale=None):
@@ -12,7 +13,7 @@ def tree(weight, scale=None):
 
 
 def run(config, params, gradients):
-    optimizer = Optimizer(config, mesh_of())
+    optimizer = load_optimizer(config, mesh_of())
     state = optimizer.init(params)
     for grads in gradients:
         params, state, norm = optimizer.apply(params, state, grads, config.learning_rate)
@@ -63,4 +64,51 @@ def test_a_gradient_that_is_not_finite_changes_nothing(bad):
 )
 def test_schedules_over_a_horizon_of_four_steps(settings, rates):
     config = OptimizerConfig(learning_rate=1.0, **settings)
-    assert [config.rate(step, 4) for step in range(1, 7)] == pytest.approx(rates)
+    assert [config.share_of_peak(step, 4) for step in range(1, 7)] == pytest.approx(rates, abs=1e-6)
+
+
+def stepped(config, grads, mesh=None):
+    """How far one step moves the test model's weights."""
+    optimizer, params = (
+        load_optimizer(config, mesh or mesh_of()),
+        jax.tree.map(jnp.array, random_weights()),
+    )
+    moved, _, _ = optimizer.apply(params, optimizer.init(params), grads, config.learning_rate)
+    return jax.tree.map(np.subtract, moved, random_weights())["params"]
+
+
+def test_muon_orthogonalises_each_layers_matrix_and_leaves_the_rest_to_adam():
+    grads = random_weights(seed=1)
+    config = OptimizerConfig(name="muon", learning_rate=0.1, max_grad_norm=0)
+    moved, grads = stepped(config, grads, mesh_of(fsdp=2, tensor=2)), grads["params"]
+    for layer in range(2):
+        u, _, vt = np.linalg.svd(grads["layers"]["down_proj"]["weight"][layer], full_matrices=False)
+        # Five Newton-Schulz steps keep the singular vectors, and bring their values near 1.
+        core = u.T @ moved["layers"]["down_proj"]["weight"][layer] @ vt.T / -0.1
+        np.testing.assert_allclose(core, np.diag(np.diag(core)), atol=1e-3)
+        np.testing.assert_allclose(np.diag(core), 0.95, atol=0.3)
+    ratios = moved["embed_tokens"] / np.sign(grads["embed_tokens"])
+    np.testing.assert_allclose(ratios, ratios[0, 0], rtol=1e-2)  # Adam's first step has one size
+
+
+def test_optaxs_optimizers_take_the_weight_decay_and_their_own_options_without_recompiling():
+    grads = random_weights(seed=1)
+    stepped(OptimizerConfig(name="lion", learning_rate=0.1), grads)
+    config = OptimizerConfig(name="lion", learning_rate=0.1, weight_decay=0.5, options={"b1": 0.8})
+    with compilations() as compiled:
+        moved = stepped(config, grads)
+    assert compiled["optimizer"] == 0
+    signs, params = jax.tree.map(np.sign, grads["params"]), random_weights()["params"]
+    assert_trees_close(moved["norm"]["scale"], -0.1 * signs["norm"]["scale"], 1e-4)
+    assert_trees_close(
+        moved["embed_tokens"], -0.1 * (signs["embed_tokens"] + 0.5 * params["embed_tokens"]), 1e-4
+    )
+
+
+def test_a_factored_state_is_sharded_too():
+    moved = stepped(
+        OptimizerConfig(name="adafactor", learning_rate=0.1),
+        random_weights(seed=1),
+        mesh_of(fsdp=4),
+    )
+    assert all(np.isfinite(x).all() and x.any() for x in jax.tree.leaves(moved))

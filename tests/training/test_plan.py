@@ -18,8 +18,8 @@ from grpo_jax.config import resolve
 from grpo_jax.models import weights
 from grpo_jax.models.architecture import Architecture
 from grpo_jax.models.source import read_architecture
-from grpo_jax.training import programs
 from grpo_jax.training.plan import Plan
+from tests import support
 
 ROOT = Path(__file__).parents[2]
 FULL_SCALE = ROOT / "configs/full_scale"
@@ -38,25 +38,8 @@ def small_plan(overrides=None, architecture=SMALL):
     return Plan(resolve(presets.files(), SETTINGS | (overrides or {})), architecture, jax.devices())
 
 
-def walk(plan, kernel="portable"):
-    """Every program by name, chained without compiling."""
-    found = {}
-
-    def build(program):
-        found[program.name] = program
-        return program.function.eval_shape(*program.arguments)
-
-    sampler, learner = (
-        dataclasses.replace(part, model=part.model.clone(attention=kernel))
-        for part in (plan.sampler, plan.learner)
-    )
-    programs.walk_sampling(plan.config, sampler, plan.state, build)
-    programs.walk_update(plan.config, learner, plan.state, build)
-    return found
-
-
-def compiled(program):
-    return program.function.lower(*program.arguments).compile()
+def rehearsed(plan):
+    return {phase.name: phase for phase in plan.rehearse()}
 
 
 def collectives(text):
@@ -74,22 +57,30 @@ def test_programs_lower_for_accelerators(platform, kernel, call, monkeypatch):
     # JAX asks the installed cuDNN for its version while it traces.
     version = "jax._src.cudnn.fused_attention_stablehlo.check_cudnn_version"
     monkeypatch.setattr(version, lambda: 91000)
-    found = walk(small_plan({"mesh.tensor": 2}), kernel)
-    assert " ".join(found) == "copy prefill start decode narrow reference gradient optimizer"
-    for name, program in found.items():
+    plan = small_plan({"mesh.tensor": 2})
+    found = rehearsed(plan)
+    assert (
+        " ".join(found) == "copy prefill start decode narrow decode 2 log-probs gradient optimizer"
+    )
+    for name, phase in found.items():
+        function, arguments = phase.call
+        network = plan.model.network
+        arguments = [
+            x.clone(attention=kernel) if type(x) is type(network) else x for x in arguments
+        ]
         # cuDNN's calls may change between releases, which matters only to a saved export.
         names = ["__cudnn$fmhaScaleBiasSoftmax", "__cudnn$fmhaScaleBiasSoftmaxBackward"]
         unsaved = [jax.export.DisabledSafetyCheck.custom_call(name) for name in names]
-        export = jax.export.export(program.function, platforms=[platform], disabled_checks=unsaved)
-        text = export(*program.arguments).mlir_module()
-        assert (call in text) == (name in ("prefill", "reference", "gradient")), name
+        export = jax.export.export(function, platforms=[platform], disabled_checks=unsaved)
+        text = export(*arguments).mlir_module()
+        assert (call in text) == (name in ("prefill", "log-probs", "gradient")), name
 
 
 def test_update_memory_is_linear_in_length():
     def temporaries(span):
         settings = {"prompt.max_tokens": 112, "rollout.max_new_tokens": span, "mesh.fsdp": 1}
         plan = small_plan(settings | {"update.microbatch_tokens": 1, "update.remat": False})
-        return compiled(walk(plan)["gradient"]).memory_analysis().temp_size_in_bytes
+        return rehearsed(plan)["gradient"].compiled.memory_analysis().temp_size_in_bytes
 
     assert temporaries(4000) <= 10 * temporaries(400)
 
@@ -97,8 +88,8 @@ def test_update_memory_is_linear_in_length():
 def test_weights_stay_in_their_shards():
     a = dataclasses.replace(SMALL, vocab_size=8192, width=512, kv_heads=4)
     short = {"prompt.max_tokens": 8, "rollout.max_new_tokens": 16, "loss.kl_coef": 0}
-    plan, texts = small_plan(short, a), {}
-    phases = plan.compile(lambda phase, done: texts.update({phase.name: done.as_text()}))
+    phases = small_plan(short, a).rehearse()
+    texts = {phase.name: phase.compiled.as_text() for phase in phases}
     assert all(phase.held > 0 and phase.working > 0 for phase in phases)
     # Decoding moves nothing as large as one layer's smallest matrix, except logits.
     moved = set(collectives(texts["decode"])) - {16 * a.vocab_size}
@@ -110,13 +101,40 @@ def test_weights_stay_in_their_shards():
 
 def test_lora_shares_one_base_on_one_device():
     plan = small_plan({"model.lora_rank": 4, "mesh.fsdp": 1, "update.minibatches": 2})
-    found = walk(plan)
-    assert list(plan.parts) == ["policy", "base", "optimizer"]
-    assert "old policy" in found
-    assert (
-        found["decode"].held[0]["params"]["norm"]["scale"]
-        is plan.state.base["params"]["norm"]["scale"]
-    )
+    found, state = rehearsed(plan), sum(plan.state_bytes.values())
+    assert set(plan.state_bytes) == {"policy", "base", "optimizer"}
+    assert found["prefill"].held == state + plan.state_bytes["policy"]
+    assert "log-probs 2" in found  # the old policy, after the reference
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"tree.depth": 2, "rollout.group_size": 8, "rollout.step_tokens": 2},
+        {"task.environment": "maze", "episode.turn_tokens": 1, "recipe": "ppo"},
+        {"loss.kl_coef": 0.1, "advantage.estimator": lambda rewards, old_logp: old_logp},
+    ],
+    ids=["tree", "episodes", "estimator"],
+)
+def test_the_plan_meets_every_program_that_a_step_runs(settings, tmp_path):
+    settings = settings | {
+        "warm_start.steps": 0,
+        "eval.every": 0,
+        "checkpoint.every": 0,
+        "steps": 1,
+    }
+    with support.compilations() as ran:
+        support.train_tiny(tmp_path, settings | {"loss.entropy_coef": 0.1})
+    config, model, _ = support.tiny_setup(settings | {"prompt.max_tokens": 16})
+    plan = Plan(config, model.network.architecture, jax.devices()[:1])
+    found = rehearsed(plan)
+    assert set(ran) - {"optimizer state"} <= set(found)
+    if config.tree.depth:  # each fork doubles the rows, and their cache
+        held = [
+            found[name].held - found["prefill"].held for name in ("decode", "decode 2", "decode 3")
+        ]
+        assert plan.wave == (4, 8)
+        assert held[2] - held[1] == pytest.approx(2 * (held[1] - held[0]), rel=0.1)
 
 
 @pytest.mark.parametrize(("name", "count"), [("qwen3_1_7b", 1720574976), ("qwen3_8b", 8190735360)])
