@@ -31,7 +31,6 @@ setup(
         "safetensors",
         "math-verify>=0.9",
         "filelock",
-        "google-crc32c",
         "jinja2",
         "matplotlib>=3.9",
         "numpy>=2",

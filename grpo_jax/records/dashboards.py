@@ -3,7 +3,6 @@
 import contextlib
 import importlib.util
 import math
-import struct
 import sys
 import time
 import uuid
@@ -36,22 +35,19 @@ def scalars(log: Log, line: Line) -> dict[str, float]:
 
 
 class TensorBoard:
-    """One event file, made anew from the logs on resuming, so that no step shows twice.
-
-    TensorBoard's own writer computes checksums in Python, which costs more than a small step.
-    """
+    """One event file, made anew from the logs on resuming, so that no step shows twice."""
 
     def __init__(self, directory: Path, history: Mapping[Log, Sequence[Line]]) -> None:
-        import google_crc32c
         from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+        from tensorboard.summary.writer.record_writer import RecordWriter
 
-        self._event, self._crc, now = Event, google_crc32c.value, time.time()
+        self._event, now = Event, time.time()
         self._path = directory / f"events.out.tfevents.{time.time_ns()}.grpo_jax"
         with files.writing(self._path):
             directory.mkdir(exist_ok=True)
             for old in directory.glob("events.out.tfevents.*.grpo_jax"):
                 old.write_bytes(b"")  # an open TensorBoard stalls on a file that disappears
-            self._file = self._path.open("wb")
+            self._writer = RecordWriter(self._path.open("wb"))
         # The past is dated as if it had ended just now.
         ages, age = {}, 0.0
         for line in reversed(history.get("metrics", ())):
@@ -71,17 +67,12 @@ class TensorBoard:
 
     def close(self) -> None:
         with contextlib.suppress(OSError):  # only what `_append` has already reported is left
-            self._file.close()
+            self._writer.close()
 
     def _append(self, event: Any) -> None:
-        """Writes a TFRecord: the length and then the data, each with its masked CRC-32C."""
-        data = event.SerializeToString()
         with files.writing(self._path):
-            for part in (struct.pack("<Q", len(data)), data):
-                crc = self._crc(part)
-                masked = ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
-                self._file.write(part + struct.pack("<I", masked))
-            self._file.flush()
+            self._writer.write(event.SerializeToString())
+            self._writer.flush()
 
 
 def require_wandb() -> None:
