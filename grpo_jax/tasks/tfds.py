@@ -2,10 +2,11 @@
 
 import contextlib
 import dataclasses
+import functools
 import importlib
 import io
-import json
 import logging
+import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,10 +16,9 @@ import numpy as np
 from grpo_jax.errors import UsageError
 from grpo_jax.tasks import files
 from grpo_jax.tasks.config import TaskConfig
-from grpo_jax.tasks.example import digest
 from grpo_jax.tasks.readers import read_file
 from grpo_jax.tasks.readers.table import Record, Row, Table
-from grpo_jax.tasks.rows import Rows, scan
+from grpo_jax.tasks.rows import scan
 from grpo_jax.tasks.source import Source, Split
 
 _FORMAT = "array_record"  # TFDS's own TFRecord files can only be read with TensorFlow
@@ -34,10 +34,19 @@ def load(config: TaskConfig, hold_out: bool, eval_examples: Sequence[Row] | None
             answer_column=config.answer_column or "short_answer",
             demonstration_column=config.demonstration_column or "answer",
         )
-    builder = _prepared(name, config.source_dir)
-    for split, theirs in _choose_splits(name, list(builder.info.splits), config, hold_out).items():
+    folder = Path(config.source_dir).expanduser().resolve()
+    if config.source_dir and not folder.is_dir():
+        raise UsageError(f"task.source_dir: {config.source_dir} is not a folder.")
+    local = name == "gsm8k" and config.source_dir and not _prepared_in(folder, name)
+    builder = None if local else _prepared(name, config.source_dir)
+    available = list(builder.info.splits) if builder else ["train", "test"]
+    for split, theirs in _choose_splits(name, available, config, hold_out).items():
         if split not in splits:
-            splits[split] = _read(builder, theirs, config)
+            path = Path(config.source_dir) / f"{theirs}.jsonl"
+            table = _records(builder, theirs) if builder else _gsm8k_file(path)
+            rows = scan(table, config)
+            # The order of TFDS's records depends on how they were prepared; their hashes do not.
+            splits[split] = rows.take(rows.hashes.argsort(kind="stable"))
     return files.assemble(splits, config, hold_out)
 
 
@@ -55,24 +64,18 @@ def _choose_splits(
     return chosen
 
 
-def _read(builder: Any, split: str, config: TaskConfig) -> Rows:
+def _records(builder: Any, split: str) -> Table:
     def records() -> Iterator[Record]:
-        source = builder.as_data_source(split)
-        for start in range(0, len(source), 1024):
-            batch = source.__getitems__(list(range(start, min(start + 1024, len(source)))))
-            for number, record in enumerate(batch, start + 1):
-                row = _plain(record)
+        try:
+            for number, row in enumerate(map(_plain, builder.as_data_source(split)), 1):
                 yield number, row, row
+        except (NotImplementedError, ImportError, UnicodeError) as error:
+            raise UsageError(
+                f"Cannot read {builder.data_dir}: it must hold text, prepared with "
+                f"--file_format={_FORMAT}. {error}"
+            ) from error
 
-    try:
-        rows = scan(Table(f"{builder.name} ({split})", "record", records(), dict), config)
-    except (NotImplementedError, ImportError, UnicodeError) as error:
-        raise UsageError(
-            f"Cannot read {builder.data_dir}: it must hold text, prepared with "
-            f"--file_format={_FORMAT}. {error}"
-        ) from error
-    # The order of TFDS's records depends on how they were prepared. That of their content does not.
-    return rows.take(rows.hashes.argsort(kind="stable"))
+    return Table(f"{builder.name} ({split})", "record", records(), dict)
 
 
 def _plain(value: Any) -> Any:
@@ -87,26 +90,14 @@ def _plain(value: Any) -> Any:
 
 def _prepared(name: str, source_dir: str) -> Any:
     """Returns a builder whose data is on disk, preparing it first if need be."""
-    folder = Path(source_dir).expanduser().resolve()
-    if source_dir and not folder.is_dir():
-        raise UsageError(f"task.source_dir: {source_dir} is not a folder.")
-    local = None
-    if name == "gsm8k" and source_dir and not _prepared_in(folder, name):
-        local = {
-            split: _gsm8k_rows(Path(source_dir) / f"{split}.jsonl") for split in ("train", "test")
-        }
-
     import tensorflow_datasets as tfds
-    from tensorflow_datasets.core.utils import gcs_utils
 
-    gcs_utils._is_gcs_disabled = True  # or it asks Google Cloud Storage about every data set
-    cache = Path(tfds.core.constants.get_default_data_dir()).expanduser()
     with _quiet():
-        if source_dir and not local:
-            if (found := _prepared_in(folder, name)) is None:
+        if source_dir:
+            if (found := _prepared_in(Path(source_dir).expanduser().resolve(), name)) is None:
                 raise UsageError(f"task.source_dir: {source_dir} holds no prepared copy of {name}.")
             return tfds.builder_from_directory(found)
-        builder = _local_gsm8k(local, cache) if local else _catalogue_builder(tfds, name, cache)
+        builder = _catalogue_builder(tfds, name)
         if not builder.is_prepared():
             tfds.disable_progress_bar()
             _prepare(builder, tfds.download.DownloadConfig(try_download_gcs=False))
@@ -150,60 +141,47 @@ def _prepared_in(folder: Path, name: str) -> Path | None:
     return max(finished, key=lambda path: [*map(int, path.name.split("."))], default=None)
 
 
-def _catalogue_builder(tfds: Any, name: str, cache: Path) -> Any:
+def _catalogue_builder(tfds: Any, name: str) -> Any:
     """Builds `NAME` or `NAME/CONFIG`. `tfds.builder` would need TensorFlow, and may go online."""
     base, _, variant = name.partition("/")
+    cache = os.path.expanduser(os.environ.get("TFDS_DATA_DIR", "")) or None
     try:
-        builder_class = _builder_class(tfds.core.registered, base)
-        builder = builder_class(config=variant or None, data_dir=cache)
-        if builder.is_prepared():
-            return builder
-        return builder_class(config=variant or None, data_dir=cache, file_format=_FORMAT)
+        build = functools.partial(
+            _builder_class(tfds, base), config=variant or None, data_dir=cache
+        )
+        return builder if (builder := build()).is_prepared() else build(file_format=_FORMAT)
     except (ValueError, ImportError) as error:
         raise UsageError(f"task.name: TensorFlow Datasets cannot load {name}: {error}") from error
 
 
-def _builder_class(registry: Any, name: str) -> Any:
+def _builder_class(tfds: Any, name: str) -> Any:
     for package in _TEXT_PACKAGES:  # older data sets are registered by importing their package
-        with contextlib.suppress(registry.DatasetNotFoundError):
-            return registry.imported_builder_cls(name)
         with contextlib.suppress(ImportError):
             importlib.import_module(f"tensorflow_datasets.{package}")
-    return registry.imported_builder_cls(name)
+        with contextlib.suppress(tfds.core.DatasetNotFoundError, ImportError):
+            return tfds.builder_cls(name)
+    raise ValueError("it has no text data set of that name that builds without TensorFlow.")
 
 
-def _gsm8k_rows(path: Path) -> list[dict[str, str]]:
-    table, rows = read_file(str(path), "task.source_dir", ["question"]), []
-    for number, row, _ in table.records:
-        question, answer = row.get("question"), row.get("answer")
-        if not (isinstance(question, str) and isinstance(answer, str) and "#### " in answer):
-            raise UsageError(
-                f"{table.where(number)} is not in GSM8K's form: a question, and an answer that "
-                "ends with '#### ' and the result."
-            )
-        annotation, _, short = answer.rpartition("#### ")
-        rows.append(
-            {
-                "question": question,
+def _gsm8k_file(path: Path) -> Table:
+    """GSM8K's own JSONL file, as the records that TFDS makes of it."""
+    table = read_file(str(path), "task.source_dir", ["question"])
+
+    def records() -> Iterator[Record]:
+        for number, given, _ in table.records:
+            question, answer = given.get("question"), given.get("answer")
+            if not (isinstance(question, str) and isinstance(answer, str) and "#### " in answer):
+                raise UsageError(
+                    f"{table.where(number)} is not in GSM8K's form: a question, and an answer "
+                    "that ends with '#### ' and the result."
+                )
+            steps, _, short = answer.rpartition("#### ")
+            row = {
+                "annotation": steps,
                 "answer": answer,
-                "annotation": annotation,
+                "question": question,
                 "short_answer": short,
             }
-        )
-    if not rows:
-        raise UsageError(f"{path} has no rows.")
-    return rows
+            yield number, row, row
 
-
-def _local_gsm8k(splits: dict[str, list[dict[str, str]]], cache: Path) -> Any:
-    """Returns TFDS's GSM8K builder, fed these rows. Each content is cached in its own folder."""
-    from tensorflow_datasets.text.gsm8k import gsm8k
-
-    class Local(gsm8k.Gsm8k, skip_registration=True):  # type: ignore[call-arg]
-        name = "gsm8k"
-        pkg_dir_path = gsm8k.Gsm8k._get_pkg_dir_path()
-
-        def _split_generators(self, dl_manager: Any) -> dict[str, Any]:
-            return {split: enumerate(rows) for split, rows in splits.items()}
-
-    return Local(data_dir=cache / "grpo_jax" / digest(json.dumps(splits)), file_format=_FORMAT)
+    return Table(table.label, table.unit, records(), dict)
