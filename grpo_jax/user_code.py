@@ -22,6 +22,8 @@ from grpo_jax.errors import UsageError
 from grpo_jax.settings import is_plain
 
 _MODULE_PREFIX = "grpo_jax_user_"
+# Before a colon, these are no module's name.
+_RESERVED = ("hf", "model", "python", "reasoning_gym", "tfds")
 _OBJECTS: dict[str, Any] = {}
 
 
@@ -57,23 +59,29 @@ def name_of(value: Any) -> str:
         if place.startswith(_MODULE_PREFIX) and hasattr(module, "__source__"):
             file = Path(str(module.__file__))
             place = str(file.relative_to(Path.cwd()) if file.is_relative_to(Path.cwd()) else file)
-        if not place.startswith(_MODULE_PREFIX) and "," not in place:
+        if not place.startswith(_MODULE_PREFIX) and "," not in place and place not in _RESERVED:
             return f"{place}:{attribute}"
     if isinstance(value, Mapping):
-        label, content, bound = "recipe", repr(sorted(value.items())), []
+        word, content, bound = "recipe", repr(sorted(value.items())), []
     else:
-        label, content, bound = function_name(value), source_fingerprint(value), _parts(value)[1]
+        word = re.sub(r"\W", "_", function_name(value))
+        content, bound = source_fingerprint(value), _parts(value)[1]
     while True:
         content = _digest(content)
-        name = f"python:{label}-{content[:6]}"
+        name = f"python:{word}-{content[:6]}"
         # Two closures over arrays have one fingerprint, and must not get one name.
         if _OBJECTS.get(name, value) is value or all(map(is_plain, bound)):
             _OBJECTS[name] = value
             return name
 
 
+def label(name: str) -> str:
+    """The short form of a name: `f` for `my.py:f` and for `python:f-HASH`."""
+    return without_hashes(name).rpartition(":")[2].strip()
+
+
 def without_hashes(value: Any) -> Any:
-    """A setting's value with Python objects named by their names alone, however they were edited."""
+    """A setting's value with each Python object's hash, which an edit changes, left out."""
     return (
         re.sub(r"\b(python:\w+)-[0-9a-f]{6}\b", r"\1", value) if isinstance(value, str) else value
     )
@@ -102,7 +110,7 @@ def load_module(file: str) -> types.ModuleType:
 
 
 def _package(folder: Path) -> str:
-    """Makes a folder's modules importable, and returns the package that relative imports start in."""
+    """Makes a folder's modules importable, and returns the package for its relative imports."""
     root = folder
     while (root / "__init__.py").is_file() and root.name.isidentifier():
         root = root.parent
@@ -119,6 +127,7 @@ def _package(folder: Path) -> str:
 def _import(name: str) -> types.ModuleType:
     if os.getcwd() not in sys.path:  # as `python -m` has it
         sys.path.append(os.getcwd())
+    importlib.invalidate_caches()  # a notebook may have written the module just now
     try:
         return importlib.import_module(name)
     except (Exception, SystemExit) as error:
@@ -170,52 +179,42 @@ def _parts(function: Callable[..., Any]) -> tuple[Any, list[object]]:
         bound += [*function.args, *sorted(function.keywords.items())]
         function = function.func
     target: Any = inspect.unwrap(function)
-    if inspect.isfunction(target):
+    bound += _bound_to(target) + (_bound_to(function) if function is not target else [])
+    is_object = not inspect.isroutine(target) and not inspect.isclass(target)
+    return type(target) if is_object else target, bound
+
+
+def _bound_to(function: Any) -> list[object]:
+    if inspect.isfunction(function):
+        values = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
         with contextlib.suppress(ValueError):  # a variable that is not assigned yet
-            bound += [cell.cell_contents for cell in target.__closure__ or ()]
-        if target.__qualname__.count("<"):  # made anew, perhaps with other defaults, by each call
-            bound += [*(target.__defaults__ or ()), *(target.__kwdefaults__ or {}).values()]
-    elif inspect.ismethod(target):
-        bound.append(target.__self__)
-    elif not inspect.isroutine(target) and not inspect.isclass(target):
-        bound += getattr(target, "__dict__", {}).items()
-        target = type(target)
-    return target, bound
+            values += [cell.cell_contents for cell in function.__closure__ or ()]
+        return values
+    if inspect.isclass(function):
+        return [function]
+    if hasattr(function, "__dict__") and not inspect.ismethod(function):
+        return list(vars(function).items())
+    return [getattr(function, "__self__", function)]
 
 
 def _source(target: Any) -> str:
     module, code = getattr(target, "__module__", None) or "", getattr(target, "__code__", None)
-    compiled = code and repr((code.co_code, code.co_names, list(filter(is_plain, code.co_consts))))
-    apart = compiled if code and code.co_name == "<lambda>" else ""  # a line may hold several
+    apart = _compiled(code) if code and code.co_name == "<lambda>" else ""  # several on a line
     if hasattr(sys.modules.get(module), "__source__"):
         return f"{sys.modules[module].__source__!r}{apart}"
     try:
         return f"{inspect.getsource(target)}{apart}"
     except (OSError, TypeError):  # typed at a prompt, or built in
-        return compiled or module
+        return _compiled(code) if code else module
+
+
+def _compiled(value: Any) -> str:
+    """Describes a code object, or one of its constants, the same way in every process."""
+    if isinstance(value, types.CodeType):
+        constants = list(map(_compiled, value.co_consts))
+        return repr((value.co_code, value.co_names, value.co_varnames, constants))
+    return repr(sorted(map(repr, value)) if isinstance(value, frozenset) else value)
 
 
 def _digest(text: str) -> str:
     return hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
-
-
-class Keywords:
-    """The keyword arguments that a callable takes."""
-
-    def __init__(self, function: Callable[..., Any]) -> None:
-        try:
-            parameters = list(inspect.signature(function).parameters.values())
-        except (TypeError, ValueError):  # compiled code need not have a signature
-            parameters = [inspect.Parameter("kwargs", inspect.Parameter.VAR_KEYWORD)]
-        self._named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
-        self._takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
-
-    def missing(self, available: Any) -> str | None:
-        """The first required argument that is not available."""
-        required = (p.name for p in self._named if p.default is p.empty)
-        return next((name for name in required if name not in available), None)
-
-    def taken(self, arguments: Mapping[str, Any]) -> Mapping[str, Any]:
-        if self._takes_all:
-            return arguments
-        return {p.name: arguments[p.name] for p in self._named if p.name in arguments}
