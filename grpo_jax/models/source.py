@@ -38,6 +38,12 @@ class ModelConfig(Settings):
         above=0,
         needs=(lambda run: run.model.lora_rank, "while model.lora_rank is 0"),
     )
+    tokens: str = setting(
+        "auto",
+        "A random model's tokens; `auto` is words where the task has a small, closed set of them.",
+        choices=("auto", "words", "characters"),
+        needs=_RANDOM,
+    )
     layers: int = setting(2, "Layers of a random model.", least=1, needs=_RANDOM)
     width: int = setting(64, "Width of a random model.", least=2, needs=_RANDOM)
     heads: int = setting(4, "Attention heads of a random model.", least=1, needs=_RANDOM)
@@ -110,7 +116,7 @@ def open_model(
             folder = _fetch(config.name, _SMALL_FILES + _WEIGHT_FILES)
         return ModelSource(architecture, tokenizer, folder)
     if vocabulary is None:
-        raise UsageError("model.name is empty, and this task needs a pretrained model's tokenizer")
+        raise UsageError("model.name is empty, so the model needs a vocabulary")
     words = WordTokenizer(vocabulary)
     architecture = Architecture(
         vocab_size=-(-len(words.words) // 8) * 8,

@@ -1,4 +1,4 @@
-"""Text to token ids and back: a checkpoint's tokenizer, or one id per word of a toy task."""
+"""Text to token ids and back: a checkpoint's tokenizer, or one made from a task's vocabulary."""
 
 import hashlib
 import os
@@ -6,10 +6,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
+from grpo_jax import terminal
 from grpo_jax.errors import UsageError
 
 Messages = Sequence[Mapping[str, Any]]
 Encoded = list[list[int]]
+
+_UNKNOWN = "\ufffd"  # in a task's vocabulary, it stands for all that is not there
 
 
 class Tokenizer(Protocol):
@@ -97,7 +100,7 @@ class HuggingFaceTokenizer:
 
 
 class WordTokenizer:
-    """Words separated by spaces. Id 0 is the stop token."""
+    """One id for each word, or for each character if a space is among them. Id 0 is the stop."""
 
     stop_ids: tuple[int, ...] = (0,)
     chat_template: Any = None
@@ -105,21 +108,32 @@ class WordTokenizer:
     def __init__(self, vocabulary: Sequence[str]) -> None:
         self.words = ("<eos>", *vocabulary)
         self._ids = {word: i for i, word in enumerate(self.words)}
+        self._by_character = " " in self._ids
+        self._warned = False
 
     def chat(self, messages: Messages, arguments: Mapping[str, Any], *, whole: bool = False) -> str:
         raise UsageError("a random model has no chat template")
 
     def encode(self, texts: Sequence[str], *, add_special: bool, plain: bool = False) -> Encoded:
-        try:
-            return [[self._ids[word] for word in text.split()] for text in texts]
-        except KeyError as error:
-            raise UsageError(
-                f"the word {error} is not in the task's vocabulary; set model.name"
-            ) from None
+        ids, pieces = self._ids, texts if self._by_character else map(str.split, texts)
+        return [[ids[t] if t in ids else self._unknown(t) for t in tokens] for tokens in pieces]
+
+    def _unknown(self, token: str) -> int:
+        lacking = f"{token!r} is not in the vocabulary that was made from the task"
+        advice = "model.name" if self._by_character else "model.tokens=characters"
+        if _UNKNOWN not in self._ids:
+            raise UsageError(f"{lacking}; set {advice}")
+        if not self._warned:
+            self._warned = True
+            terminal.say(
+                f"warning: {lacking}, so the model reads it, and any other such text, as one "
+                f"unknown token. If that matters, set {advice}"
+            )
+        return self._ids[_UNKNOWN]
 
     def decode(self, sequences: Sequence[Sequence[int]]) -> list[str]:
-        words, size = self.words, len(self.words)
-        return [" ".join([words[i] for i in ids if 0 < i < size]) for ids in sequences]
+        words, size, joint = self.words, len(self.words), "" if self._by_character else " "
+        return [joint.join([words[i] for i in ids if 0 < i < size]) for ids in sequences]
 
     def fingerprint(self) -> str:
         return " ".join(self.words)
@@ -127,8 +141,15 @@ class WordTokenizer:
     def save(self, folder: Path) -> None:
         import tokenizers
 
-        inner = tokenizers.Tokenizer(tokenizers.models.WordLevel(self._ids))
-        inner.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+        if self._by_character:
+            inner = tokenizers.Tokenizer(tokenizers.models.BPE(self._ids, [], unk_token=_UNKNOWN))
+            inner.decoder = tokenizers.decoders.Fuse()
+        else:
+            inner = tokenizers.Tokenizer(tokenizers.models.WordLevel(self._ids, _UNKNOWN))
+            inner.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
         _transformers().PreTrainedTokenizerFast(
-            tokenizer_object=inner, eos_token=self.words[0], pad_token=self.words[0]
+            tokenizer_object=inner,
+            eos_token=self.words[0],
+            pad_token=self.words[0],
+            split_special_tokens=self._by_character,
         ).save_pretrained(folder)
