@@ -7,6 +7,7 @@ settings under `SECTION.options`.
 import ast
 import contextlib
 import dataclasses
+import functools
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
@@ -52,6 +53,12 @@ class Function:
     def version(self) -> str:
         return user_code.source_fingerprint(self.code)
 
+    @functools.cached_property
+    def parameters(self) -> dict[str, inspect.Parameter]:
+        """Those that can be given by name."""
+        by_name = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+        return {p.name: p for p in _parameters(self.code) if p.kind in by_name}
+
     def __call__(self, **inputs: Any) -> Any:
         """Calls it with those of the inputs that it names."""
         named = {name: inputs[name] for name in self.inputs if name in inputs}
@@ -79,11 +86,12 @@ def load(
     key: str,
     name: str,
     built_in: Mapping[str, Callable[..., Any]],
-    inputs: Collection[str] | None,
+    inputs: Collection[str],
     *,
     settings: Mapping[str, Any] = _NOTHING,
     options: Mapping[str, Any] = _NOTHING,
     positional: int = 0,
+    columns: bool = False,
 ) -> Function:
     """Loads the function that a setting names, and refuses it if it names an unknown input.
 
@@ -91,11 +99,12 @@ def load(
       key: The setting.
       name: Its value.
       built_in: The functions that go by a bare name.
-      inputs: What a parameter may name. None takes every parameter without a default for an
-        input, for callers that learn later what there is, such as a file's columns.
+      inputs: What a parameter may name.
       settings: Values from the section, which a parameter without a default may name too.
       options: The section's options. Those that the function lacks are left to `all_options`.
       positional: How many of its first parameters the caller fills, whatever they are called.
+      columns: Take any parameter without a default for an input, since the data's columns are
+        not known yet.
     """
     code = find(key, name, built_in)
     if not callable(code):
@@ -106,7 +115,7 @@ def load(
     skipped += [p for p in parameters if p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
     named, read, values, unknown = [], {}, {}, []
     for p in (p for p in parameters if not any(p is other for other in skipped)):
-        if p.name in (inputs or ()) or (inputs is None and p.default is p.empty):
+        if p.name in inputs or (columns and p.default is p.empty):
             named.append(p.name)
         elif p.default is p.empty and p.name in settings:
             read[p.name] = settings[p.name]
@@ -121,7 +130,7 @@ def load(
     if unknown:
         raise function.fault(
             f"names the input {unknown[0]!r}, which does not exist. It may name: "
-            f"{', '.join([*(inputs or ()), *settings])}. Give it a default to make it an option."
+            f"{', '.join([*inputs, *settings])}. Give it a default to make it an option."
         )
     return function
 

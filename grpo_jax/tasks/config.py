@@ -10,27 +10,43 @@ from typing import Any
 
 from grpo_jax.errors import UsageError
 from grpo_jax.functions import Function, options_setting
-from grpo_jax.settings import Settings, setting
+from grpo_jax.settings import Needs, Settings, setting
+from grpo_jax.user_code import label as label_of
 
 KINDS = ("files", "maze", "arithmetic", "gsm8k", "tfds:NAME", "reasoning_gym:NAME")
 OPERATORS = ("+", "-", "*")
-_GENERATED = ("maze", "arithmetic", "reasoning_gym")
+MODEL_PREFIX = "model:"
+_GENERATED = ("maze", "arithmetic", "reasoning_gym", "generator")
 _NOT_INHERITED = ("name", "label", "mix", "train_file", "validation_file", "eval_file")
-_MINIMUM = {"eval_size": 1, "validation_size": 0, "train_size": 1, "maze_size": 3}
+
+
+def _of_kind(*kinds: str) -> Needs:
+    def holds(run: Any) -> bool:
+        return any(part.kind in kinds for part, _ in run.task.parts())
+
+    return holds, f"unless the task is {' or '.join(kinds)}"
+
+
+_MAZE, _ARITHMETIC = _of_kind("maze"), _of_kind("arithmetic")
+_OPERAND: dict[str, Any] = {"least": -(10**9), "most": 10**9, "needs": _ARITHMETIC}
 
 
 @dataclasses.dataclass(frozen=True)
 class TaskConfig(Settings):
     """What to train on and how to score it. Each field's metadata holds its description."""
 
-    name: str = setting("files", f"The task: {', '.join(KINDS)}.", code=True)
+    name: str = setting(
+        "files", f"The task: {', '.join(KINDS)}, or a generator as file.py:function.", code=True
+    )
     label: str = setting("", "The task's name in records; by default, taken from its data.")
 
     train_file: str = setting("", "Training prompts: JSONL, JSON, CSV, TSV or Parquet.")
     validation_file: str = setting("", "Prompts for choosing checkpoints and settings.")
     eval_file: str = setting("", "Prompts that are only reported on.")
     source_dir: str = setting(
-        "", "Offline data: GSM8K's train.jsonl and test.jsonl, or a prepared TFDS folder."
+        "",
+        "Offline data: GSM8K's train.jsonl and test.jsonl, or a prepared TFDS folder.",
+        needs=_of_kind("gsm8k", "tfds"),
     )
     encoding: str = setting("", "The encoding of text files that are not Unicode, like cp1252.")
     prompt_column: str = setting("", "The prompt's column; by default prompt, question, problem.")
@@ -53,29 +69,43 @@ class TaskConfig(Settings):
         "", "Comma-separated tools to call: calculator, or file.py:function.", code=True
     )
 
-    eval_share: float = setting(0.1, "The share of prompts held out without evaluation data.")
-    eval_size: int | None = setting(
-        None, "The most evaluation prompts; by default 256 generated, 1,000 held out, a whole file."
+    eval_share: float = setting(
+        0.1, "The share of prompts held out without evaluation data.", least=0, below=1
     )
-    validation_share: float = setting(0.0, "The share of prompts held out for validation.")
+    eval_size: int | None = setting(
+        None,
+        "The most evaluation prompts; by default 256 generated, 1,000 held out, a whole file.",
+        least=1,
+    )
+    validation_share: float = setting(
+        0.0, "The share of prompts held out for validation.", least=0, below=1
+    )
     validation_size: int | None = setting(
-        None, "The most validation prompts; set alone, it turns validation on."
+        None, "The most validation prompts; set alone, it turns validation on.", least=0
     )
     train_size: int | None = setting(
-        None, "The most training prompts; by default all of a data set, or 100,000 generated."
+        None,
+        "The most training prompts; by default all of a data set, or 100,000 generated.",
+        least=1,
     )
 
-    maze_size: int = setting(4, "Cells along each side of a maze.")
-    maze_hidden: bool = setting(False, "Show only a maze's first cell, for an environment.")
-    operand_min: int = setting(0, "The smallest operand in arithmetic.")
-    operand_max: int = setting(20, "The largest operand in arithmetic.")
-    operators: str = setting("+,-,*", "Comma-separated operators in arithmetic, from + - *.")
-    generator_options: str = setting("", "A reasoning-gym task's options, as a JSON object.")
+    maze_size: int = setting(4, "Cells along each side of a maze.", least=3, needs=_MAZE)
+    maze_hidden: bool = setting(
+        False, "Show only a maze's first cell, for an environment.", needs=_MAZE
+    )
+    operand_min: int = setting(0, "The smallest operand in arithmetic.", **_OPERAND)
+    operand_max: int = setting(20, "The largest operand in arithmetic.", **_OPERAND)
+    operators: str = setting(
+        "+,-,*", "Comma-separated operators in arithmetic, from + - *.", needs=_ARITHMETIC
+    )
+    generator_options: str = setting(
+        "", "A reasoning-gym task's options, as a JSON object.", needs=_of_kind("reasoning_gym")
+    )
 
     mix: tuple[dict[str, Any], ...] = setting(
         (), "Tasks to mix: each a dict of these settings, with its `weight`."
     )
-    options: dict[str, Any] = options_setting("the generator and the rewards")
+    options: dict[str, Any] = options_setting("the generator, the rewards and the environment")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -88,8 +118,6 @@ class TaskConfig(Settings):
             "".encode(self.encoding or "utf-8")
         except LookupError:
             raise UsageError(f"task.encoding={self.encoding!r} is no known encoding.") from None
-        if not isinstance(self.mix, tuple | list) or not all(hasattr(e, "items") for e in self.mix):
-            raise UsageError("task.mix must be a sequence of dicts, one for each task.")
         mix = ({k: str(v) if isinstance(v, Path) else v for k, v in e.items()} for e in self.mix)
         object.__setattr__(self, "mix", tuple(mix))
         if self.mix:
@@ -97,11 +125,16 @@ class TaskConfig(Settings):
 
     @property
     def functions(self) -> list[Function]:
-        return []
+        """Loads the functions that `options` reaches, in every task of a mix."""
+        from grpo_jax.tasks.loading import load_functions  # which imports this module
+
+        return load_functions(self)
 
     @property
     def kind(self) -> str:
-        return self.name.partition(":")[0]
+        """The name up to any colon, or `generator` where it names a function."""
+        prefix, colon, _ = self.name.partition(":")
+        return "generator" if colon and prefix not in ("tfds", "reasoning_gym", "hf") else prefix
 
     @property
     def validates(self) -> bool:
@@ -116,7 +149,7 @@ class TaskConfig(Settings):
     def parts(self) -> list[tuple["TaskConfig", float]]:
         """Returns each task's settings, under a label of its own, with its weight in the mix."""
         if not self.mix:
-            return [(dataclasses.replace(self, label=self.label or self.name), 1.0)]
+            return [(dataclasses.replace(self, label=self.label or self._short_name), 1.0)]
         for key in ("train_file", "validation_file", "eval_file"):
             if getattr(self, key):
                 raise UsageError(f"task.{key} has no effect on a mix: set it in a task.mix entry.")
@@ -126,9 +159,13 @@ class TaskConfig(Settings):
                 part, weight = self._part(entry)
             except UsageError as error:
                 raise UsageError(f"task.mix[{index}]: {error}") from None
-            label = unused_name(part.label or Path(part.train_file).stem or part.name, parts)
+            label = unused_name(part.label or Path(part.train_file).stem or part._short_name, parts)
             parts[label] = dataclasses.replace(part, label=label), weight
         return list(parts.values())
+
+    @property
+    def _short_name(self) -> str:
+        return label_of(self.name) if self.kind == "generator" else self.name
 
     def _part(self, entry: Mapping[str, Any]) -> tuple["TaskConfig", float]:
         own = dict(entry)
@@ -142,12 +179,21 @@ class TaskConfig(Settings):
         inherited = {key: getattr(self, key) for key in known if key not in _NOT_INHERITED}
         if "rewards" in own:
             del inherited["reward_weights"]
-        return TaskConfig(**inherited | own), float(weight)
+        part = TaskConfig(**inherited | own)
+        return dataclasses.replace(part, options=self.options | part.options), float(weight)
 
     def _check_name(self) -> None:
-        kind, _, argument = self.name.partition(":")
-        if (f"{kind}:NAME" if argument else self.name) not in KINDS:
-            raise UsageError(f"task.name={self.name!r} is not one of {', '.join(KINDS)}.")
+        kind, argument = self.kind, self.name.partition(":")[2]
+        if kind == "hf":
+            raise UsageError(
+                f"task.name={self.name}: Hugging Face data sets are not supported yet. Save it as "
+                "Parquet or JSONL, and set task.train_file."
+            )
+        if (f"{kind}:NAME" if argument else self.name) not in (*KINDS, "generator:NAME"):
+            raise UsageError(
+                f"task.name={self.name!r} is not one of {', '.join(KINDS)}, "
+                "file.py:function or package.module:function."
+            )
         unused = ["train_file"] if kind != "files" else []
         if kind in _GENERATED:
             unused += ["validation_file", "eval_file"]
@@ -158,24 +204,16 @@ class TaskConfig(Settings):
                 )
 
     def _check_ranges(self) -> None:
-        for key, least in _MINIMUM.items():
-            if (value := getattr(self, key)) is not None and value < least:
-                raise UsageError(f"task.{key} must be at least {least}, not {value}.")
-        if not 0 < self.eval_share < 1:
+        if not self.eval_share:
             raise UsageError(
-                f"task.eval_share must lie between 0 and 1, not {self.eval_share}. "
-                "To hold nothing out, set eval.every=0."
+                "task.eval_share must be above 0. To hold nothing out, set eval.every=0."
             )
-        if not 0 <= self.validation_share < 1 - self.eval_share:
+        if self.validation_share >= 1 - self.eval_share:
             raise UsageError(
-                f"task.validation_share={self.validation_share} must be at least 0 and, with "
-                f"task.eval_share={self.eval_share}, leave prompts to train on."
+                f"task.validation_share={self.validation_share} and "
+                f"task.eval_share={self.eval_share} leave no prompts to train on."
             )
-        if not -(10**9) <= self.operand_min <= self.operand_max <= 10**9:
-            raise UsageError(
-                f"task.operand_min={self.operand_min} and task.operand_max={self.operand_max} "
-                "must be in that order, and at most a billion in size."
-            )
+        self._check_order("operand_min", "operand_max")
         operators = split_list(self.operators)
         if not operators or not set(operators) <= set(OPERATORS):
             raise UsageError(f"task.operators={self.operators!r} must list some of +,-,*.")

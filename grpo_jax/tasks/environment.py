@@ -41,6 +41,7 @@ class Stage:
       role: Who says the observations, in a chat.
       tools: JSON schemas for the chat template.
       instant: Its calls cannot hang, so they need no thread.
+      words: Every word of its actions and observations, where they are known.
     """
 
     start: Callable[[Example, int], Environment]
@@ -48,6 +49,7 @@ class Stage:
     role: str = "user"
     tools: tuple[dict[str, Any], ...] = ()
     instant: bool = False
+    words: tuple[str, ...] = ()
 
 
 @dataclasses.dataclass

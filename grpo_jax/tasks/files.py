@@ -86,7 +86,7 @@ def assemble(splits: dict[Split, Rows], config: TaskConfig, hold_out: bool) -> S
             )
         fingerprint.update(split.encode() + rows.hashes.tobytes())
         if rows.unanswered.any():
-            unanswered[split] = _without_answer(rows)
+            unanswered[split] = without_answer(rows)
     return Source(
         train=splits["train"].examples,
         validation=splits["validation"].examples,
@@ -95,6 +95,7 @@ def assemble(splits: dict[Split, Rows], config: TaskConfig, hold_out: bool) -> S
         default_reward="math",
         notes=tuple(notes),
         unanswered=unanswered,
+        first_chat=next((rows.first_chat for rows in splits.values() if rows.first_chat), ""),
     )
 
 
@@ -120,7 +121,7 @@ def _hold_out(rows: Rows, count: int) -> tuple[Rows, Rows]:
     return rows.take(np.flatnonzero(~held)), rows.take(np.flatnonzero(held))
 
 
-def _without_answer(rows: Rows) -> str:
+def without_answer(rows: Rows) -> str:
     example = rows.examples[int(rows.unanswered.argmax())]
     if not rows.unanswered.all():
         return f"{example.where} has none."

@@ -17,6 +17,7 @@ from grpo_jax.tasks.config import TaskConfig
 from grpo_jax.tasks.example import Example, digest
 from grpo_jax.tasks.source import Pools, Source
 
+REWARD = "reasoning_gym"
 _EXECUTORS = {"eval", "exec", "sympify", "parse_expr"}
 
 
@@ -45,27 +46,31 @@ def load(config: TaskConfig, hold_out: bool) -> Source:
         answer = None if answer is None else str(answer)
         return Example(digest(prompt), prompt, answer, entry, "", config.label, answer, where)
 
-    def score(example: Example, completion: str) -> float:
+    def score(completion_texts: list[str], **columns: Any) -> list[float]:
         if executes:
             raise UsageError(
                 f"reasoning-gym's scorer for {name} evaluates text as Python, so it could run the "
                 "model's output. Give task.rewards a reward of your own, or `exact`."
             )
+        entries = ({key: columns[key][row] for key in keys} for row in range(len(completion_texts)))
+        return list(map(score_one, completion_texts, entries))
+
+    def score_one(completion: str, entry: dict[str, Any]) -> float:
         try:
-            return float(dataset.score_answer(tagged_answer(completion) or None, example.columns))
+            return float(dataset.score_answer(tagged_answer(completion) or None, entry))
         except Exception:  # some scorers fail on answers that they cannot parse
             return 0.0
 
     pools = Pools.of(config, hold_out)
-    train = pools.training(make, f"{name} prompt")
-    version = metadata.version("reasoning-gym")
+    train, validation, test = pools.splits(make, f"{name} prompt")
+    keys, version = list(train[0].columns), metadata.version("reasoning-gym")
     return Source(
-        train=train,
-        validation=pools.held_out("validation", make, f"{name} prompt"),
-        test=pools.held_out("test", make, f"{name} prompt"),
+        train,
+        validation,
+        test,
         fingerprint=digest(repr((name, version, pools, [example.id for example in train[:8]]))),
-        default_reward="reasoning_gym",
-        checks={"reasoning_gym": score},
+        default_reward=REWARD,
+        rewards={REWARD: score},
         vote_key=lambda example, completion: tagged_answer(completion) or None,
     )
 

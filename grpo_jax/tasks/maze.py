@@ -14,7 +14,7 @@ from collections.abc import Iterable, Sequence
 from grpo_jax.errors import UsageError
 from grpo_jax.tasks.config import TaskConfig
 from grpo_jax.tasks.environment import Step
-from grpo_jax.tasks.example import Example, digest
+from grpo_jax.tasks.example import Example, Prompt, digest
 from grpo_jax.tasks.source import Pools, Source
 
 MOVES = ("up", "down", "left", "right")
@@ -33,14 +33,14 @@ def load(config: TaskConfig, hold_out: bool) -> Source:
         return Example(digest(prompt), shown, path, columns, length, config.label, path, where)
 
     pools = Pools.of(config, hold_out)
-    train = pools.training(make, "maze")
+    train, validation, test = pools.splits(make, "maze")
     return Source(
-        train=train,
-        validation=pools.held_out("validation", make, "maze"),
-        test=pools.held_out("test", make, "maze"),
+        train,
+        validation,
+        test,
         fingerprint=digest(repr(("maze", config.maze_size, pools, train[0].prompt))),
         default_reward="maze",
-        vote_key=lambda example, completion: " ".join(walk(example, completion)[0]) or None,
+        vote_key=lambda example, text: " ".join(walk(example.columns["maze"], text)[0]) or None,
         vocabulary=VOCABULARY,
     )
 
@@ -66,13 +66,13 @@ def generate(size: int, rng: random.Random) -> tuple[str, list[str]]:
     return " ".join([*(_CELLS[bits] for bits in cells), SEPARATOR]), route[::-1]
 
 
-def walk(example: Example, completion: str) -> tuple[list[str], bool]:
+def walk(maze: Prompt, completion: str) -> tuple[list[str], bool]:
     """Follows a completion until the goal, a wall or a word that is no move.
 
     Returns:
       The words read, the last of them included, and whether they reached the goal.
     """
-    cells, steps = _layout_of(example)
+    cells, steps = _layout_of(maze)
     words, cell, goal = completion.split(), 0, len(cells) - 1
     for count, word in enumerate(words, 1):
         if not _is_open(cells, steps, cell, word):
@@ -83,18 +83,34 @@ def walk(example: Example, completion: str) -> tuple[list[str], bool]:
     return words, False
 
 
-def reward(example: Example, completion: str) -> float:
-    """1 for reaching the goal before any wall. What follows the goal is ignored."""
-    return float(walk(example, completion)[1])
+def reward(
+    completion_texts: Sequence[str], prompts: Sequence[Prompt], maze: Sequence[str] | None = None
+) -> list[bool]:
+    """1 for reaching the goal before any wall. What follows the goal is ignored.
+
+    The column `maze` holds the whole maze, where the prompt may show only its first cell.
+    """
+    rows = zip(completion_texts, prompts, maze or prompts, strict=True)
+    return [walk(whole or prompt, text)[1] for text, prompt, whole in rows]
 
 
-def step_rewards(example: Example, steps: Sequence[str]) -> list[float | None]:
+def step_rewards(
+    steps: Sequence[Sequence[str]],
+    reference_answers: Sequence[str | None],
+    prompts: Sequence[Prompt],
+    maze: Sequence[str] | None = None,
+) -> list[list[float | None]]:
     """1 for each step that keeps to the shortest path, and 0 for the first that leaves it or stops.
 
     Steps after that one, or after the goal, get None. So no detour can earn anything.
     """
-    _layout_of(example)
-    route = (example.answer or "").split()
+    for prompt, whole in zip(prompts, maze or prompts, strict=True):
+        _layout_of(whole or prompt)
+    return list(map(_follow, steps, reference_answers))
+
+
+def _follow(steps: Sequence[str], path: str | None) -> list[float | None]:
+    route = (path or "").split()
     scores: list[float | None] = []
     for step in steps:
         moves = step.split()[: len(route)]
@@ -107,8 +123,8 @@ def step_rewards(example: Example, steps: Sequence[str]) -> list[float | None]:
 class Walk:
     """A maze as an environment. A turn is one move, and walking into a wall wastes it."""
 
-    def __init__(self, example: Example) -> None:
-        self._cells, self._steps = _layout_of(example)
+    def __init__(self, prompt: Prompt, maze: str | None = None) -> None:
+        self._cells, self._steps = _layout_of(maze or prompt)
         self._cell = 0
 
     def step(self, action: str) -> Step:
@@ -130,8 +146,8 @@ def blind_baseline(
     counts = collections.Counter(example.demonstration or "" for example in train[:sample])
     routes = [route for route, _ in counts.most_common()]
     first_success = [
-        next((rank for rank, route in enumerate(routes) if reward(example, route)), math.inf)
-        for example in test
+        next((rank for rank, route in enumerate(routes) if walk(maze, route)[1]), math.inf)
+        for maze in (example.columns["maze"] for example in test)
     ]
     return {k: sum(rank < k for rank in first_success) / len(test) for k in ks}
 
@@ -154,10 +170,9 @@ def _is_open(cells: list[str], steps: dict[str, int], cell: int, move: str) -> b
     return move in steps and move[0] in cells[cell] and 0 <= cell + steps[move] < len(cells)
 
 
-def _layout_of(example: Example) -> tuple[list[str], dict[str, int]]:
-    maze = example.columns.get("maze", example.prompt)
+def _layout_of(maze: Prompt) -> tuple[list[str], dict[str, int]]:
     if not isinstance(maze, str) or (layout := _layout(maze)) is None:
-        raise UsageError(f"{example.where}: `maze` needs a maze as its prompt.")
+        raise UsageError("`maze` needs a maze as its prompt.")
     return layout
 
 

@@ -1,16 +1,15 @@
 """Scores for each step of a rollout."""
 
-from collections.abc import Callable, Sequence
-from typing import Protocol
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
 
-from grpo_jax.errors import UsageError
+from grpo_jax import functions
 from grpo_jax.tasks import maze
+from grpo_jax.tasks.config import MODEL_PREFIX
+from grpo_jax.tasks.environment import Episode
 from grpo_jax.tasks.example import Example
-from grpo_jax.tasks.rewards import MODEL_PREFIX
+from grpo_jax.tasks.reward_function import RewardFunction
 from grpo_jax.tasks.scoring import Rollouts
-from grpo_jax.tasks.user_rewards import UserStepReward
-from grpo_jax.user_code import find as load_function
-from grpo_jax.user_code import source_fingerprint
 
 StepScores = Sequence[Sequence[float | None]]
 
@@ -25,40 +24,34 @@ class StepScorer(Protocol):
         """Returns a score, or None, for each of `rollouts.steps`."""
 
 
-class _MazeSteps:
-    def __init__(self) -> None:
-        self.version = source_fingerprint(maze.step_rewards)
-
-    def check(self, example: Example) -> None:
-        maze.step_rewards(example, [])
-
-    def score_steps(self, rollouts: Rollouts) -> StepScores:
-        return list(map(maze.step_rewards, rollouts.examples, rollouts.steps))
+def environment(steps: Sequence[Sequence[str]], episodes: Sequence[Episode | None]) -> StepScores:
+    """What the environment gave for each turn that it answered."""
+    pairs = zip([episode.rewards if episode else [] for episode in episodes], steps, strict=True)
+    return [[*rewards, *[None] * (len(turns) - len(rewards))] for rewards, turns in pairs]
 
 
-class _EnvironmentSteps:
-    version = "environment"
-
-    def check(self, example: Example) -> None:
-        pass
-
-    def score_steps(self, rollouts: Rollouts) -> StepScores:
-        given = [episode.rewards if episode else [] for episode in rollouts.episodes]
-        pairs = zip(given, rollouts.steps, strict=True)
-        return [[*rewards, *[None] * (len(steps) - len(rewards))] for rewards, steps in pairs]
+BUILT_IN: Mapping[str, Callable[..., Any]] = {"maze": maze.step_rewards, "environment": environment}
 
 
 def load_step_scorer(spec: str, open_model: Callable[[str], StepScorer]) -> StepScorer:
     if spec.startswith(MODEL_PREFIX):
         return open_model(spec.removeprefix(MODEL_PREFIX))
-    if spec in ("maze", "environment"):
-        return _MazeSteps() if spec == "maze" else _EnvironmentSteps()
-    if ":" not in spec:
-        raise UsageError(
-            f"process.rewards: {spec!r} is none of maze, environment, model:NAME and "
-            "file.py:function."
-        )
-    try:
-        return UserStepReward(load_function(spec))
-    except UsageError as error:
-        raise UsageError(f"process.rewards: {error}") from error
+    inputs = _StepFunction.inputs
+    return _StepFunction(functions.load("process.rewards", spec, BUILT_IN, inputs, columns=True))
+
+
+class _StepFunction(RewardFunction):
+    """A function that also gets each rollout's `steps`, and returns a list of scores for each."""
+
+    inputs = (*RewardFunction.inputs, "steps")
+
+    def score_steps(self, rollouts: Rollouts) -> StepScores:
+        scores: Sequence[Any] = self.start(rollouts)().values
+        return scores
+
+    def _values(self, returned: Any, rollouts: Rollouts) -> Sequence[Any]:
+        lists = self._listed(returned, rollouts.examples, "completions")
+        return [
+            self._numbers(scores, [example] * len(steps), "steps")
+            for scores, example, steps in zip(lists, rollouts.examples, rollouts.steps, strict=True)
+        ]

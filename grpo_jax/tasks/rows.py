@@ -1,6 +1,7 @@
 """Turns a table's rows into examples: finds the columns, checks every row, keeps them compact."""
 
 import array
+import functools
 import hashlib
 import json
 import math
@@ -14,7 +15,7 @@ from grpo_jax.errors import UsageError
 from grpo_jax.tasks.config import TaskConfig
 from grpo_jax.tasks.example import Example, Examples, Prompt, prompt_bytes, prompt_id
 from grpo_jax.tasks.readers.json_rows import WrittenFloat
-from grpo_jax.tasks.readers.table import Row, Table, normalise, trim
+from grpo_jax.tasks.readers.table import Row, Table, check_size, normalise, trim
 
 USUAL_NAMES = {
     "prompt": ("prompt", "question", "problem", "messages"),
@@ -43,6 +44,7 @@ class Rows(NamedTuple):
     Attributes:
       hashes: Of each row's whole content.
       unanswered: Whether it lacks a reference answer.
+      first_chat: Where the table's first prompt is that is a list of messages, if any is.
     """
 
     label: str
@@ -50,10 +52,11 @@ class Rows(NamedTuple):
     hashes: np.ndarray
     unanswered: np.ndarray
     notes: Sequence[str] = ()
+    first_chat: str = ""
 
     def take(self, indices: np.ndarray) -> "Rows":
         parts = self.examples.take(indices), self.hashes[indices], self.unanswered[indices]
-        return Rows(self.label, *parts)
+        return Rows(self.label, *parts, first_chat=self.first_chat)
 
 
 def column_names(config: TaskConfig, role: str) -> tuple[str, ...]:
@@ -68,6 +71,7 @@ def scan(table: Table, config: TaskConfig) -> Rows:
     packed: list[Any] = []
     numbers, sizes = array.array("q"), array.array("q")
     ids, hashes, unanswered = bytearray(), bytearray(), bytearray()
+    first_chat = ""
     for number, row, compact in table.records:
         try:
             if (layout := layouts.get(keys := tuple(row))) is None:
@@ -84,23 +88,15 @@ def scan(table: Table, config: TaskConfig) -> Rows:
         numbers.append(number)
         sizes.append(prompt_bytes(prompt))
         unanswered.append(answer is None)
+        if not (first_chat or isinstance(prompt, str)):
+            first_chat = table.where(number)
     if not packed:
         raise UsageError(f"{table.label} has no rows.")
     absent = dict.fromkeys(trim(key) for keys in layouts for key in keys)
 
     def build(index: int) -> Example:
-        row = table.unpack(packed[index])
-        layout = layouts[tuple(row)]
-        prompt = _prompt(row, layout.prompt, table.only_text)
-        answer, slice_, demonstration = (_text(_at(row, path)) for path in layout[1:4])
-        columns = absent | {trim(key): value for key, value in row.items()}
-        columns = {k: v for k, v in columns.items() if normalise(k) != "prompt"}
-        if layout.answer and "answer" not in map(normalise, columns):
-            columns["answer"] = answer
-        where, slice_ = table.where(numbers[index]), (slice_ or "").strip()
-        return Example(
-            prompt_id(prompt), prompt, answer, columns, slice_, config.label, demonstration, where
-        )
+        row, where = table.unpack(packed[index]), table.where(numbers[index])
+        return _example(row, layouts[tuple(row)], config.label, where, table.only_text, absent)
 
     examples = Examples(len(packed), build, np.array(sizes), np.frombuffer(ids, ">u8").astype("u8"))
     _check_named_columns(table.label, examples, config, list(layouts.values()))
@@ -110,7 +106,37 @@ def scan(table: Table, config: TaskConfig) -> Rows:
         np.frombuffer(hashes, ">u8"),
         np.frombuffer(unanswered, bool),
         table.notes,
+        first_chat,
     )
+
+
+def converter(config: TaskConfig) -> Callable[[Row, str], Example]:
+    """Returns a function from one row, and where it is from, to its example."""
+    layout_of = functools.cache(lambda keys: _find_columns(keys, config))
+
+    def convert(row: Row, where: str) -> Example:
+        check_size(row, where)
+        try:
+            return _example(row, layout_of(tuple(row)), config.label, where, False, {})
+        except UsageError as error:
+            raise UsageError(f"{where}: {error}") from None
+        except UnicodeError:
+            raise UsageError(f"{where} holds text that is not Unicode.") from None
+
+    return convert
+
+
+def _example(
+    row: Row, layout: _Layout, task: str, where: str, only_text: bool, absent: dict[str, None]
+) -> Example:
+    prompt = _prompt(row, layout.prompt, only_text)
+    answer, slice_, demonstration = (_text(_at(row, path)) for path in layout[1:4])
+    columns = absent | {trim(key): value for key, value in row.items()}
+    columns = {k: v for k, v in columns.items() if normalise(k) != "prompt"}
+    if layout.answer and "answer" not in map(normalise, columns):
+        columns["answer"] = answer
+    slice_ = (slice_ or "").strip()
+    return Example(prompt_id(prompt), prompt, answer, columns, slice_, task, demonstration, where)
 
 
 def _find_columns(keys: Sequence[str], config: TaskConfig) -> _Layout:

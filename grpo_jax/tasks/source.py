@@ -5,7 +5,7 @@ import functools
 import math
 import random
 from collections.abc import Callable, Mapping
-from typing import Literal
+from typing import Any, Literal
 
 from grpo_jax.errors import UsageError
 from grpo_jax.tasks.config import TaskConfig
@@ -13,16 +13,16 @@ from grpo_jax.tasks.example import Example, Examples
 from grpo_jax.tasks.verifier import canonical_answer
 
 Split = Literal["train", "validation", "test"]
-Check = Callable[[Example, str], float | None]
-"""A built-in reward: scores one completion of one example."""
 Generator = Callable[[random.Random, str], Example]
 """Makes one example from random numbers, with the given `where`."""
 
 GENERATED_TRAIN_SIZE = 100_000
 GENERATED_EVAL_SIZE = 256
+DRAWS = 10_000
+"""The most prompts that are drawn to find one that is not held out."""
 
 
-def _answer_key(example: Example, completion: str) -> str | None:
+def answer_key(example: Example, completion: str) -> str | None:
     return canonical_answer(completion)
 
 
@@ -33,8 +33,10 @@ class Source:
     Attributes:
       fingerprint: Hash of the content of all three splits.
       default_reward: The reward when `task.rewards` is empty.
-      checks: Rewards that only this task can compute, by name.
+      rewards: Reward functions that only this task can make, by name.
+      vocabulary: Every word of its prompts and completions, where the task itself knows them.
       unanswered: For each split that has one, a message about its first row without a reference.
+      first_chat: Where the first stored prompt is that is a list of messages, if any is.
     """
 
     train: Examples
@@ -42,11 +44,12 @@ class Source:
     test: Examples
     fingerprint: str
     default_reward: str
-    checks: Mapping[str, Check] = dataclasses.field(default_factory=dict)
-    vote_key: Callable[[Example, str], str | None] = _answer_key
+    rewards: Mapping[str, Callable[..., Any]] = dataclasses.field(default_factory=dict)
+    vote_key: Callable[[Example, str], str | None] = answer_key
     vocabulary: tuple[str, ...] | None = None
     notes: tuple[str, ...] = ()
     unanswered: Mapping[Split, str] = dataclasses.field(default_factory=dict)
+    first_chat: str = ""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,13 +81,18 @@ class Pools:
             return "test"
         return "validation" if position < self.test_share + self.validation_share else "train"
 
-    def training(self, make: Generator, noun: str) -> Examples:
+    def splits(self, make: Generator, noun: str) -> tuple[Examples, Examples, Examples]:
+        """Returns the examples for training, for validation and for evaluation."""
+        validation = self._held_out("validation", make, noun)
+        return self._training(make, noun), validation, self._held_out("test", make, noun)
+
+    def _training(self, make: Generator, noun: str) -> Examples:
         """Returns independent draws from the training pool, each made when it is first needed."""
 
         @functools.lru_cache(maxsize=2**14)
         def build(index: int) -> Example:
             rng = random.Random(index)
-            for _ in range(10_000):
+            for _ in range(DRAWS):
                 example = make(rng, f"training {noun} {index + 1}")
                 if self.split(example.id) == "train":
                     return example
@@ -92,7 +100,7 @@ class Pools:
 
         return Examples(self.sizes["train"], build)
 
-    def held_out(self, split: Split, make: Generator, noun: str) -> Examples:
+    def _held_out(self, split: Split, make: Generator, noun: str) -> Examples:
         """Returns distinct draws from a held-out pool; fewer than asked if it runs dry."""
         rng, wanted = random.Random(split), self.sizes[split]
         share = self.test_share if split == "test" else self.validation_share

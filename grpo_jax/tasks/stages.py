@@ -1,60 +1,52 @@
 """From `task.environment` and `task.tools` to the stage on which episodes are played."""
 
 import copy
+import functools
 import inspect
-from typing import Any
 
+from grpo_jax import functions
 from grpo_jax.errors import UsageError
-from grpo_jax.tasks import calculator, maze, tools
+from grpo_jax.tasks import calculator, columns, maze, tools
 from grpo_jax.tasks.config import TaskConfig, split_list
 from grpo_jax.tasks.environment import Environment, Stage
 from grpo_jax.tasks.example import Example
-from grpo_jax.tasks.user_rewards import column_keywords
-from grpo_jax.user_code import Keywords, source_fingerprint
-from grpo_jax.user_code import find as load_function
+
+_INPUTS = ("seed", "prompt")
+_ENVIRONMENTS = {"maze": maze.Walk}
+_TOOLS = {"calculator": calculator.calculator}
+
+
+def load_environment(config: TaskConfig) -> functions.Function:
+    name, options = config.environment, config.options
+    return functions.load(
+        "task.environment", name, _ENVIRONMENTS, _INPUTS, options=options, columns=True
+    )
 
 
 def load_stage(config: TaskConfig, example: Example) -> Stage | None:
-    """Loads the user's code, and checks that it can play examples like this one."""
-    if config.tools:
-        built_in = {"calculator": calculator.calculator}
-        return tools.stage([_named("tools", spec, built_in) for spec in split_list(config.tools)])
+    """Loads the code, and checks that it can play examples like this one."""
+    if names := split_list(config.tools):  # a tool's parameters are the model's to fill
+        loaded = [functions.load("task.tools", name, _TOOLS, (), columns=True) for name in names]
+        return tools.stage([tool.code for tool in loaded])
     if not config.environment:
         return None
-    make = _named("environment", config.environment, {"maze": maze.Walk})
-    if make is maze.Walk:
-        maze.Walk(example)
-        return Stage(lambda e, seed: maze.Walk(e), source_fingerprint(make), instant=True)
-
-    keywords, available = Keywords(make), _arguments(example, 0)
-    if missing := keywords.missing(available):
-        raise UsageError(
-            f"task.environment={config.environment} needs the argument {missing!r}, which is no "
-            f"column of {example.where}. It can take: {', '.join(available)}."
-        )
-    if inspect.isclass(make) and not callable(getattr(make, "step", None)):
-        raise UsageError(f"task.environment={config.environment} has no method step(action).")
+    make = load_environment(config)
+    columns.check_inputs(make, _INPUTS, example)
+    if inspect.isclass(make.code) and not callable(getattr(make.code, "step", None)):
+        raise make.fault("has no method step(action).")
 
     def start(example: Example, seed: int) -> Environment:
-        return make(**keywords.taken(copy.deepcopy(_arguments(example, seed))))
-
-    return Stage(start, source_fingerprint(make))
-
-
-def _arguments(example: Example, seed: int) -> dict[str, Any]:
-    columns = {key: example.columns[name] for key, name in column_keywords(example.columns).items()}
-    return {"seed": seed} | columns | {"prompt": example.prompt}
-
-
-def _named(setting: str, spec: str, built_in: dict[str, Any]) -> Any:
-    if spec in built_in:
-        return built_in[spec]
-    if ":" not in spec:
-        raise UsageError(
-            f"task.{setting}: {spec!r} is neither built in ({', '.join(built_in)}) "
-            "nor file.py:name."
+        keywords = columns.keywords(*example.columns)
+        row = {key: example.columns[name] for key, name in keywords.items()}
+        values = {"seed": seed} | row | {"prompt": example.prompt}
+        return columns.call(
+            make, {key: functools.partial(copy.deepcopy, value) for key, value in values.items()}
         )
+
+    if make.code is not maze.Walk:
+        return Stage(start, make.version)
     try:
-        return load_function(spec)
+        start(example, 0)
     except UsageError as error:
-        raise UsageError(f"task.{setting}: {error}") from error
+        raise UsageError(f"{example.where}: {error}") from None
+    return Stage(start, make.version, instant=True, words=maze.VOCABULARY)

@@ -17,8 +17,9 @@ class Task:
 
     Attributes:
       train, validation, test: Lazy sequences; for a mix, one task after another.
-      vocabulary: Every word of the prompts and completions, if a model can learn the task from
-        random weights.
+      sources: Each task's data, by its label.
+      vocabulary: Every word of the prompts and completions, if the task itself knows them.
+        `make_vocabulary` serves any task.
       fingerprint: Hash of the data's content.
       notes: What the user should be told about the data.
       scorer, eval_scorer: The rewards of training and of evaluation.
@@ -34,7 +35,7 @@ class Task:
         stages: Mapping[str, Stage],
         notes: list[str],
     ) -> None:
-        self._sources = dict(sources)
+        self.sources = dict(sources)
         parts = list(sources.values())
         exact = [Fraction(str(weights[name])) for name in sources]
         self._shares = [(w / sum(exact[i:])).as_integer_ratio() for i, w in enumerate(exact)]
@@ -57,7 +58,7 @@ class Task:
         Each task is shuffled anew for each of its epochs. The tasks of a mix take turns, so that
         every batch is close to their weights.
         """
-        trains = [source.train for source in self._sources.values()]
+        trains = [source.train for source in self.sources.values()]
         drawn = []
         for position in range(start, start + count):
             part, turn = self._locate(position)
@@ -70,13 +71,13 @@ class Task:
 
         Training mazes and reasoning-gym prompts are made on demand: the first 64 stand for all.
         """
-        for source in self._sources.values():
+        for source in self.sources.values():
             for split in (source.train, source.validation, source.test):
                 yield from split.longer_than(n_bytes)
 
     def vote_key(self, example: Example, completion: str) -> str | None:
         """Returns a completion's answer in a form that equal answers share, or None without one."""
-        return self._sources[example.task].vote_key(example, completion)
+        return self.sources[example.task].vote_key(example, completion)
 
     def _locate(self, position: int) -> tuple[int, int]:
         """Returns the task that has a position, and how many turns it had before."""

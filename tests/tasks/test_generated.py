@@ -7,14 +7,13 @@ import pytest
 from grpo_jax.errors import UsageError
 from grpo_jax.tasks import maze
 from grpo_jax.tasks.config import TaskConfig
-from grpo_jax.tasks.example import Example
 from grpo_jax.tasks.loading import load_task
 from grpo_jax.tasks.scoring import Rollouts, TrainerState
 
 #  S · ·
 #      ·
 #  · · G    and the middle row's first two cells hang below the start.
-MAZE = Example("", "dr lr dl ur l ud r lr ul path:")
+MAZE = "dr lr dl ur l ud r lr ul path:"
 
 
 def load(name, hold_out=True, **settings):
@@ -44,7 +43,7 @@ def score(task, examples, completions):
     ],
 )
 def test_a_route_must_reach_the_goal_before_any_wall(completion, reward):
-    assert maze.reward(MAZE, completion) == reward
+    assert maze.reward([completion], [MAZE]) == [reward]
 
 
 @pytest.mark.parametrize("size", [3, 4, 7])
@@ -89,6 +88,21 @@ def test_generated_data_never_changes():
         load("arithmetic", operand_max=30).test[0].prompt
         == "What is 22 * 15? Reply with only the number."
     )
+
+
+@pytest.mark.parametrize(
+    ("settings", "fingerprint"),
+    [
+        ({"name": "maze"}, "8ea2b12e92ddbda3"),
+        (
+            {"name": "maze", "maze_size": 5, "maze_hidden": True, "validation_size": 9},
+            "cb6d8963362139b5",
+        ),
+        ({"name": "arithmetic", "validation_size": 5}, "8af5948fda91848b"),
+    ],
+)
+def test_stored_runs_find_their_data_unchanged(settings, fingerprint):
+    assert load(**settings).fingerprint == fingerprint
 
 
 def test_the_blind_baseline_rises_with_the_number_of_routes():

@@ -8,10 +8,12 @@ import numpy as np
 import pytest
 
 from grpo_jax.errors import UsageError
+from grpo_jax.functions import all_options
+from grpo_jax.tasks import rewards
 from grpo_jax.tasks.config import TaskConfig
 from grpo_jax.tasks.loading import load_task
 from grpo_jax.tasks.scoring import Rollouts, TrainerState
-from grpo_jax.user_code import load_function, source_fingerprint
+from grpo_jax.user_code import name_of
 
 CHAT = [{"role": "user", "content": "Three?"}]
 ROWS = [
@@ -23,7 +25,8 @@ ROWS = [
 
 
 def load(*rewards, **settings):
-    return load_task(TaskConfig(**settings), hold_out=False, examples=ROWS, rewards=rewards or None)
+    names = ",".join(r if isinstance(r, str) else name_of(r) for r in rewards)
+    return load_task(TaskConfig(**{"rewards": names} | settings), hold_out=False, examples=ROWS)
 
 
 def score(*rewards, completions=("1", "x", "3", "4"), **settings):
@@ -165,7 +168,9 @@ def test_evaluation_has_its_own_scorer_only_if_asked():
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"rewards": "maths"}, r"task\.rewards: 'maths' is neither a built-in reward \(math"),
+        ({"rewards": "maths"}, r"task\.rewards must be one of math, .*; got 'maths'"),
+        ({"rewards": "mine.py"}, r"file\.py:name"),
+        ({"rewards": "math:pi"}, "is a float, not a function"),
         ({"eval_rewards": "absent.py:f"}, r"task\.eval_rewards: Cannot read absent\.py"),
         ({"rewards": "math,format", "reward_weights": "1"}, "one weight for each"),
         ({"rewards": "maze"}, "needs a maze as its prompt"),
@@ -176,45 +181,66 @@ def test_bad_reward_settings_are_named(settings, message):
         load(**settings)
 
 
-class TestFiles:
-    SOURCE = "SCALE = 1\ndef brevity(completion_ids):\n"
-    SOURCE += "    return [-SCALE * len(ids) for ids in completion_ids]"
+def test_an_edit_takes_effect_and_changes_the_version(tmp_path):
+    source = "SCALE = 1\nbrevity = lambda completion_ids: [-SCALE * len(i) for i in completion_ids]"
+    (file := tmp_path / "mine.py").write_text(source)
+    before = load("math", f"{file}:brevity").scorer.versions
+    file.write_text(source.replace("1", "2"))
+    after = load("math", f"{file}:brevity").scorer.versions
+    assert score(f"{file}:brevity").values[:, 0].tolist() == [-4, -4, -4, -2]
+    assert (before["math"], False) == (after["math"], before["brevity"] == after["brevity"])
 
-    @pytest.fixture
-    def file(self, tmp_path, monkeypatch):
-        monkeypatch.syspath_prepend(tmp_path / "restores sys.path")
-        (tmp_path / "mine.py").write_text(self.SOURCE)
-        return tmp_path / "mine.py"
 
-    def test_an_edit_takes_effect_and_changes_the_version(self, file):
-        spec = f"math,{file}:brevity"
-        before = load(rewards=spec).scorer.versions
-        file.write_text(self.SOURCE.replace("1", "2"))
-        after = load(rewards=spec).scorer.versions
-        assert score(rewards=spec).values[:, 1].tolist() == [-4, -4, -4, -2]
-        assert (before["math"], False) == (after["math"], before["brevity"] == after["brevity"])
+def test_a_built_in_reward_is_a_function_like_any_other():
+    scores = score("exact", "grpo_jax.tasks.rewards:exact", rewards.exact)
+    assert scores.values.T.tolist() == [[1, 0, 1, 1]] * 3
 
-    def test_a_moved_file_keeps_its_version(self, file):
-        before = source_fingerprint(load_function(f"{file}:brevity"))
-        moved = file.rename(file.with_name("moved.py"))
-        assert source_fingerprint(load_function(f"{moved}:brevity")) == before
 
-    def test_a_file_imports_its_neighbours(self, file):
-        file.rename(file.with_name("neighbour.py"))  # other tests leave a mine.py on the path
-        file.with_name("uses_mine.py").write_text("from neighbour import brevity")
-        assert load_function(f"{file.with_name('uses_mine.py')}:brevity")([[1]]) == [-1]
+def test_a_column_keeps_a_name_that_is_also_one_of_our_inputs():
+    def own(reference_answers):
+        return reference_answers
 
-    @pytest.mark.parametrize(
-        ("source", "name", "message"),
-        [
-            (SOURCE, ":brief", "has no 'brief'. It defines: brevity"),
-            (SOURCE, ":SCALE", "not a function"),
-            (SOURCE, "", "file.py:function"),
-            ("\ndef f(:", ":f", r"SyntaxError.*line 2"),
-            ("\n\nimport absent_package", ":f", r"absent_package' \(mine\.py, line 3\)"),
-        ],
-    )
-    def test_faults_are_named(self, file, source, name, message):
-        file.write_text(source)
-        with pytest.raises(UsageError, match=message):
-            load_function(f"{file}{name}")
+    rows = [{"prompt": "One?", "answer": "1", "reference_answers": 7}]
+    task = load_task(TaskConfig(rewards=f"math,{name_of(own)}"), hold_out=False, examples=rows)
+    scores = task.scorer.score(Rollouts(task.train[:], ["1"], [[0]], TrainerState(0, 1)))
+    assert scores.values.tolist() == [[1, 7]]
+
+
+def flat(completions, trainer_state=None, *, bonus=0.5, **_):
+    return [bonus + trainer_state.global_step] * len(completions)
+
+
+def by_column(solution="9", test_cases=[]):  # noqa: B006
+    return [int(text) + len(cases or ()) for text, cases in zip(solution, test_cases, strict=True)]
+
+
+def recorded(config):
+    return all_options("task", config.functions, config.options)
+
+
+class TestOptions:
+    def test_a_parameter_with_a_default_is_one(self):
+        assert recorded(TaskConfig(rewards=f"maze,model:judge,{name_of(flat)}")) == {"bonus": 0.5}
+        assert score(flat).values[0, 0] == 5.5
+        assert score(flat, options={"bonus": "2"}).values[0, 0] == 7
+
+    def test_a_column_fills_a_parameter_whatever_its_default(self):
+        options = recorded(TaskConfig(rewards=name_of(by_column)))
+        assert score(by_column, options=options).values[:, 0].tolist() == [2, 3, 4, 4]
+
+    def test_one_that_a_column_would_override_is_refused(self):
+        with pytest.raises(UsageError, match=r"line \d+.*task\.options\.solution would have no"):
+            load(by_column, options={"solution": "1"})
+
+    def test_an_entry_of_a_mix_has_its_own_over_the_shared_ones(self):
+        mix = [{"name": "maze", "options": {"bonus": 3}}, {"name": "arithmetic"}]
+        config = TaskConfig(mix=mix, rewards=name_of(flat), options={"bonus": 1})
+        assert recorded(config) == {"bonus": 1}
+        task = load_task(config, hold_out=False)
+        rollouts = Rollouts(task.draw(0, 0, 2), ["", ""], [[], []], TrainerState(0, 1))
+        assert task.scorer.score(rollouts).values[:, 0].tolist() == [3, 1]
+
+    def test_an_unknown_one_in_a_mix_is_refused(self):
+        config = TaskConfig(mix=[{"name": "maze", "options": {"bonnus": 3}}], rewards=name_of(flat))
+        with pytest.raises(UsageError, match=r"task\.mix\[0\]\.options\.bonnus .* has bonus"):
+            recorded(config)

@@ -145,12 +145,15 @@ def test_each_task_of_a_mix_has_its_own_rewards(mix):
         ({"name": "mazes"}, "task.name='mazes'"),
         ({"name": "tfds:"}, "task.name='tfds:'"),
         ({"name": "maze", "train_file": "a.csv"}, "set task.name=files"),
-        ({"maze_size": "4"}, "task.maze_size takes int"),
-        ({"eval_size": 0}, "task.eval_size"),
-        ({"eval_share": 1}, "task.eval_share"),
+        ({"maze_size": "4"}, "maze_size must be a whole number"),
+        ({"eval_size": 0}, "eval_size must be at least 1"),
+        ({"eval_share": 1}, "eval_share must be below 1"),
+        ({"eval_share": 0}, "eval.every=0"),
+        ({"name": "hf:openai/gsm8k"}, "not supported yet"),
+        ({"name": "my.py:make", "eval_file": "a.csv"}, "task.eval_file is not read"),
         ({"validation_share": 0.95}, "task.validation_share"),
         ({"operators": "+,/"}, "task.operators"),
-        ({"operand_min": 99}, "task.operand_min"),
+        ({"operand_min": 99}, "operand_min must be at most operand_max"),
         ({"reward_weights": "1,inf"}, "task.reward_weights"),
         ({"encoding": "klingon"}, "task.encoding"),
         ({"mix": [{"name": "maze"}, {"wieght": 2}]}, "task.mix[1]: unknown key 'wieght'. Is it"),
@@ -162,6 +165,13 @@ def test_bad_settings_are_named(settings, message):
     with pytest.raises(UsageError) as refusal:
         TaskConfig(**settings)
     assert message in str(refusal.value)
+
+
+def test_settings_load_no_code_until_asked():
+    config = TaskConfig(name="absent.py:make", rewards="python:gone-123abc")
+    assert [part.label for part, _ in config.parts()] == ["make"]
+    with pytest.raises(UsageError, match=r"task\.name: Cannot read absent\.py"):
+        _ = config.functions
 
 
 def test_every_setting_is_described():

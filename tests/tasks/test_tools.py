@@ -1,5 +1,6 @@
 import asyncio
 import json
+import math
 import threading
 import time
 from fractions import Fraction
@@ -15,6 +16,9 @@ from grpo_jax.tasks.calls import attempt_all
 from grpo_jax.tasks.config import TaskConfig
 from grpo_jax.tasks.example import Example
 from grpo_jax.tasks.loading import load_task
+from grpo_jax.tasks.process import load_step_scorer
+from grpo_jax.tasks.scoring import Rollouts, TrainerState
+from grpo_jax.user_code import name_of
 
 # Open sides of a 2×2 maze whose path is: right, down.
 MAZE = Example("id", "dr dl u u path:", "right down")
@@ -134,7 +138,7 @@ def test_a_calls_time_starts_with_the_call():
 
 
 def test_the_maze_answers_each_move_with_its_cell():
-    walk = maze.Walk(MAZE)
+    walk = maze.Walk(MAZE.prompt)
     assert [walk.step(move) for move in ("up", "ud", "right", "down")] == [
         Step("dr"),
         Step("dr", malformed=True),
@@ -153,13 +157,30 @@ def test_the_maze_answers_each_move_with_its_cell():
     ],
 )
 def test_maze_steps_score_up_to_the_first_mistake(steps, scores):
-    assert maze.step_rewards(MAZE, steps) == scores
+    rollouts = Rollouts([MAZE], [""], [[]], TrainerState(0, 1), steps=[steps])
+    scores = pytest.approx([math.nan if s is None else s for s in scores], nan_ok=True)
+    assert load_step_scorer("maze", None).score_steps(rollouts) == [scores]
+
+
+def test_an_environment_gets_its_options_and_the_columns_that_it_names():
+    class Game:
+        def __init__(self, seed, answer=None, *, lives=3):
+            self.given = seed, answer, lives
+
+        def step(self, action):
+            return Step(done=True)
+
+    config = TaskConfig(name="arithmetic", environment=name_of(Game), options={"lives": "5"})
+    task = load_task(config, hold_out=False)
+    assert config.functions[0].options["lives"] == 5
+    assert task.stages["arithmetic"].start(task.train[0], 7).given == (7, task.train[0].answer, 5)
 
 
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"environment": "mase"}, "task.environment: 'mase' is neither built in"),
+        ({"environment": "mase"}, "task.environment must be one of maze, .*'mase'"),
+        ({"tools": "math:pi"}, "is a float, not a function"),
         ({"environment": "{file}:Needy"}, "needs the argument 'level'"),
         ({"environment": "{file}:Still"}, "has no method step"),
         ({"environment": "maze", "tools": "calculator"}, "cannot both be set"),

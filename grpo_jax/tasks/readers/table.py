@@ -1,6 +1,7 @@
 """What every reader returns, and the limits they share."""
 
 import dataclasses
+import functools
 import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -45,6 +46,7 @@ class Table:
         return f"{self.label}, {self.unit} {number}"
 
 
+@functools.lru_cache(maxsize=1024)
 def normalise(name: str) -> str:
     """Returns a column's name without the differences of case and spacing."""
     return re.sub(r"[\s-]+", "_", trim(name).lower())

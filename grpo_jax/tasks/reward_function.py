@@ -1,52 +1,58 @@
-"""Calls a user's reward function as TRL does, and checks what it returns."""
+"""Calls a reward function, built in or a user's, as TRL does, and checks what it returns."""
 
-import copy
+import dataclasses
+import functools
 import inspect
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from grpo_jax.errors import UsageError
+from grpo_jax.functions import Function
+from grpo_jax.tasks import columns
 from grpo_jax.tasks.calls import settle
-from grpo_jax.tasks.example import Example
-from grpo_jax.tasks.readers.table import normalise
-from grpo_jax.tasks.scoring import Outcome, Rollouts
-from grpo_jax.user_code import Keywords, describe_error, function_name, source_fingerprint
+from grpo_jax.tasks.environment import Episode
+from grpo_jax.tasks.example import Example, digest
+from grpo_jax.tasks.rewards import DEPENDS_ON
+from grpo_jax.tasks.scoring import Outcome, Rollouts, TrainerState
+from grpo_jax.user_code import describe_error, function_name, label
 
-_PROVIDED = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
+_TRL = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
 _LARGEST = float(np.finfo(np.float32).max)
 
 
-class UserReward:
+class RewardFunction:
     """A reward component computed by any callable, sync or async."""
 
-    _provided: tuple[str, ...] = _PROVIDED
+    inputs: tuple[str, ...] = (*_TRL, "completion_texts", "reference_answers", "episodes")
 
-    def __init__(self, function: Callable[..., Any], name: str = "") -> None:
-        self.name = name or function_name(function)
-        self.version = source_fingerprint(function)
-        self._function = function
-        self._keywords = Keywords(function)
+    def __init__(self, function: Function) -> None:
+        self.function = function
+        from_python = function.name.startswith("python:")
+        self.name = function_name(function.code) if from_python else label(function.name)
+        modules = [Path(__file__).with_name(f"{m}.py") for m in DEPENDS_ON.get(function.name, ())]
+        texts = [path.read_text("utf-8") for path in modules if path.exists()]
+        self.version = digest("".join([function.version, *texts])) if texts else function.version
 
     def check(self, example: Example) -> None:
-        available = [*self._provided, *column_keywords(example.columns)]
-        if name := self._keywords.missing([*available, "episodes"]):
-            raise UsageError(
-                f"The reward function {self.name} needs the argument {name!r}, which is no "
-                f"column of {example.where}. It can take: {', '.join(available)}."
-            )
+        columns.check_inputs(self.function, self.inputs, example)
+        if self.function.built_in:  # a user's may cost money, or count its calls
+            self.start(Rollouts([example], [""], [[]], TrainerState(0, 1), [None], [[]]))()
 
     def start(self, rollouts: Rollouts) -> Callable[[], Outcome]:
         outcome = Outcome()
-        fetch = self._call(rollouts, outcome)
+        # A built-in is not async, so it is called once those that are have started.
+        fetch = None if self.function.built_in else self._call(rollouts, outcome)
 
         def wait() -> Outcome:
-            returned, error = fetch()
+            returned, error = (fetch or self._call(rollouts, outcome))()
             if error is not None:
                 culprit = self._culprit(rollouts, type(error))
-                raise self._fault(f"raised {describe_error(error)}", culprit) from error
+                problem = describe_error(error).removeprefix("UsageError: ").rstrip(".")
+                raise self._fault(f"raised {problem}", culprit) from error
             outcome.values = self._values(returned, rollouts)
             for name, values in outcome.extras.items():
                 if len(values) != len(rollouts.examples):
@@ -60,9 +66,8 @@ class UserReward:
         self, rollouts: Rollouts, outcome: Outcome
     ) -> Callable[[], tuple[Any, BaseException | None]]:
         """Calls the function. The result waits for what it returned or raised."""
-        arguments = self._keywords.taken(_arguments(rollouts, outcome))
         try:
-            returned = self._function(**arguments)
+            returned = columns.call(self.function, _offered(self.function, rollouts, outcome))
         except (Exception, SystemExit) as error:
             failure = None, error
             return lambda: failure
@@ -119,55 +124,54 @@ class UserReward:
         )
 
 
-class UserStepReward(UserReward):
-    """A function that also gets each rollout's `steps`, and returns a list of scores for each."""
+def _offered(
+    function: Function, rollouts: Rollouts, outcome: Outcome
+) -> dict[str, Callable[[], Any]]:
+    """How to make each input. They are copies, so that a function may change them."""
+    examples, texts = rollouts.examples, rollouts.completions
 
-    _provided = (*UserReward._provided, "steps")
+    def column(name: str) -> list[Any]:
+        return [columns.copied(example.columns.get(name)) for example in examples]
 
-    def score_steps(self, rollouts: Rollouts) -> Sequence[Any]:
-        return self.start(rollouts)().values
+    def log_metric(name: str, value: float) -> None:
+        outcome.metrics.append((str(name), float(value)))
 
-    def _values(self, returned: Any, rollouts: Rollouts) -> Sequence[Any]:
-        lists = self._listed(returned, rollouts.examples, "completions")
-        return [
-            self._numbers(scores, [example] * len(steps), "steps")
-            for scores, example, steps in zip(lists, rollouts.examples, rollouts.steps, strict=True)
-        ]
+    def log_extra(column: str, values: Sequence[Any]) -> None:
+        outcome.extras.setdefault(column, []).extend(values)
 
-
-def _arguments(rollouts: Rollouts, outcome: Outcome) -> dict[str, Any]:
-    """Returns TRL's keywords. They are copies, so that a function may change them."""
-    examples = rollouts.examples
-    columns = dict.fromkeys(column for example in examples for column in example.columns)
-    arguments: dict[str, Any] = {
-        keyword: [_copied(example.columns.get(column)) for example in examples]
-        for keyword, column in column_keywords(columns).items()
+    names = dict.fromkeys(name for example in examples for name in example.columns)
+    offered: dict[str, Callable[[], Any]] = {
+        keyword: functools.partial(column, name)
+        for keyword, name in columns.keywords(*names).items()
     }
+    plain: dict[str, Callable[[], Any]] = {
+        "completion_texts": lambda: list(texts),
+        "reference_answers": lambda: [example.answer for example in examples],
+    }
+    # TRL has neither, so `**kwargs` gets neither, and a user's column of that name stays theirs.
+    for name in plain.keys() & function.inputs:
+        if function.built_in or name not in offered:
+            offered[name] = plain[name]
     if rollouts.steps:
-        arguments["steps"] = list(map(list, rollouts.steps))
+        offered["steps"] = lambda: list(map(list, rollouts.steps))
     if rollouts.episodes:
-        arguments["episodes"] = copy.deepcopy(list(rollouts.episodes))
-    return arguments | {
-        "prompts": [_copied(example.prompt) for example in examples],
-        "completions": [
+        offered["episodes"] = lambda: [e and _copied_episode(e) for e in rollouts.episodes]
+    return offered | {
+        "prompts": lambda: [columns.copied(example.prompt) for example in examples],
+        "completions": lambda: [
             text if isinstance(examples[row].prompt, str) else rollouts.replies(row)
-            for row, text in enumerate(rollouts.completions)
+            for row, text in enumerate(texts)
         ],
-        "completion_ids": [list(ids) for ids in rollouts.completion_ids],
-        "trainer_state": rollouts.state,
-        "log_metric": lambda name, value: outcome.metrics.append((str(name), float(value))),
-        "log_extra": lambda column, values: outcome.extras.setdefault(column, []).extend(values),
+        "completion_ids": lambda: list(map(list, rollouts.completion_ids)),
+        "trainer_state": lambda: rollouts.state,
+        "log_metric": lambda: log_metric,
+        "log_extra": lambda: log_extra,
     }
 
 
-def column_keywords(columns: Mapping[str, Any]) -> dict[str, str]:
-    """Maps keywords to columns: `Test Cases` is passed under that name and as `test_cases`."""
-    plain = {normalise(column): column for column in columns}
-    return plain | {column: column for column in columns}
-
-
-def _copied(value: Any) -> Any:
-    return copy.deepcopy(value) if isinstance(value, list | dict) else value
+def _copied_episode(episode: Episode) -> Episode:
+    messages = list(map(dict, episode.messages))
+    return dataclasses.replace(episode, messages=messages, rewards=list(episode.rewards))
 
 
 def _short(value: object) -> str:
