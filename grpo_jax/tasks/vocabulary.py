@@ -5,6 +5,8 @@ import string
 from collections.abc import Iterator
 from typing import Protocol
 
+import numpy as np
+
 from grpo_jax.errors import UsageError
 from grpo_jax.tasks.example import Example
 from grpo_jax.tasks.source import Source
@@ -83,7 +85,9 @@ def _examples(source: Source) -> Iterator[Example]:
         raise _no_chat(source.first_chat)
     for split in (source.train, source.validation, source.test):
         most = _STORED_ROWS if split.ids.size else _GENERATED_ROWS
-        for example in split[:: len(split) // (most + 1) + 1]:
+        # At random, since a stride could miss one of two kinds of row that alternate.
+        indices = np.sort(np.random.RandomState(0).permutation(len(split))[:most])
+        for example in map(split.__getitem__, indices.tolist()):
             if not isinstance(example.prompt, str):
                 raise _no_chat(example.where)
             yield example

@@ -24,8 +24,8 @@ class Echo:
         return "Again, please!"
 
 
-def vocabulary(rows=None, tokens="auto", prompt=(), **settings):
-    task = load_task(TaskConfig(**settings), hold_out=True, examples=rows)
+def vocabulary(rows=None, tokens="auto", prompt=(), hold_out=True, **settings):
+    task = load_task(TaskConfig(**settings), hold_out=hold_out, examples=rows)
     framing = SimpleNamespace(**{"system": "", "instruction": "", "prefill": ""} | dict(prompt))
     return make_vocabulary(task, tokens, framing)
 
@@ -53,6 +53,11 @@ def test_a_small_closed_set_of_words_gives_words_and_anything_else_characters():
     assert vocabulary(SUMS, "characters") == (" ", "+", *string.digits, "=", UNKNOWN)
     assert vocabulary(GLUED) == ("\n", " ", *string.digits, "=", "é", UNKNOWN)
     assert " " in vocabulary([*SUMS, {"prompt": "1 + 11 =", "answer": 2}])
+
+
+def test_rows_of_two_kinds_that_alternate_are_both_read():
+    rows = [{"prompt": f"{'ab'[n % 2]}{n}", "answer": 1} for n in range(100_000)]
+    assert {"a", "b"} <= {*vocabulary(rows, hold_out=False)}
 
 
 def test_every_task_of_a_mix_is_covered():
@@ -86,7 +91,7 @@ def test_what_the_sample_missed_is_one_token_and_one_warning(capsys):
         ({"rows": [*SUMS, CHAT], "train_size": 5}, r"examples, row 101: .*messages.*model\.name"),
         (
             {"name": name_of(lambda rng: CHAT | {"prompt": CHAT["prompt"] * rng.randint(1, 99)})},
-            "row 1: .*messages",
+            r"row \d+: .*messages",
         ),
         ({"rows": GLUED, "tokens": "words"}, r"could never write '\d+\\n\d+'"),
         ({"rows": SUMS, "tokens": "words", "environment": name_of(Echo)}, "tokens=characters"),
