@@ -67,11 +67,10 @@ def run(args: argparse.Namespace) -> int:
 def _architecture(config: "RunConfig", config_file: str) -> "Architecture":
     """The model's shape. A copy of its config.json beside the config file saves the download."""
     from grpo_jax.models import source
-    from grpo_jax.tasks.loading import load_task
+    from grpo_jax.training.setup import open_source, open_task
 
     if not config.model.name:
-        vocabulary = load_task(config.task, hold_out=False).vocabulary
-        return source.open_model(config.model, vocabulary).architecture
+        return open_source(config, open_task(config, hold_out=config.eval.every > 0)).architecture
     copy = Path(config_file).expanduser().with_suffix(".json")
     return source.read_architecture(
         config.model.name, copy if config_file.endswith(".py") else None

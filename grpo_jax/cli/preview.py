@@ -23,12 +23,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from grpo_jax.config import resolve
-    from grpo_jax.models.source import open_model
-    from grpo_jax.training.setup import make_renderer, open_task
+    from grpo_jax.training.setup import make_renderer, open_source, open_task
 
     config = resolve(options.load_config(args.config)[0], args.overrides)
     task = open_task(config, hold_out=config.eval.every > 0)
-    source = open_model(config.model, task.vocabulary, weights=False)
+    source = open_source(config, task, weights=False)
     renderer = make_renderer(config, task, source)
     for note in task.notes:
         terminal.say(note)

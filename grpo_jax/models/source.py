@@ -74,6 +74,7 @@ class ModelSource:
     tokenizer: Tokenizer
     folder: Path | None
     scalar_head: bool = False
+    vocabulary: tuple[str, ...] | None = None  # of a random model
 
     def weight_files(self) -> list[Path]:
         assert self.folder is not None
@@ -127,7 +128,7 @@ def open_model(
         head_size=config.width // config.heads,
         mlp_width=config.mlp_width or 4 * config.width,
     )
-    return ModelSource(architecture, words, None)
+    return ModelSource(architecture, words, None, vocabulary=tuple(vocabulary))
 
 
 def open_scoring_model(name: str) -> ModelSource:

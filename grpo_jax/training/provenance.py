@@ -47,7 +47,7 @@ def describe(config: RunConfig, model: Model, collector: Collector) -> dict[str,
         "grouping": "the rollouts of one drawn prompt; a prompt drawn twice makes two groups",
         "reference": _reference(config),
         "chat_template": model.source.tokenizer.chat_template,
-        "vocabulary": None if model.source.folder else task.vocabulary,
+        "vocabulary": model.source.vocabulary,
         "directory": os.getcwd(),  # where the config's relative paths start
         "versions": versions | {name: importlib.metadata.version(name) for name in _LIBRARIES},
         "devices": {

@@ -19,6 +19,7 @@ from grpo_jax.rollout.steps import Steps
 from grpo_jax.tasks.loading import load_task
 from grpo_jax.tasks.process import load_step_scorer
 from grpo_jax.tasks.task import Task
+from grpo_jax.tasks.vocabulary import make_vocabulary
 from grpo_jax.training.config import RunConfig
 from grpo_jax.training.memory import choose_sizes
 from grpo_jax.training.warm_start import demonstration
@@ -35,7 +36,7 @@ def prepare(config: RunConfig, **data: Any) -> tuple[Model, Collector]:
         )
     if config.warm_start.steps:
         demonstration(task.train[0])
-    source = open_model(config.model, task.vocabulary)
+    source = open_source(config, task)
     if source.folder is not None:
         weights.check_tensors(source)
     collector = make_collector(config, task, source)
@@ -45,6 +46,13 @@ def prepare(config: RunConfig, **data: Any) -> tuple[Model, Collector]:
 def open_task(config: RunConfig, *, hold_out: bool, **data: Any) -> Task:
     models = functools.cache(functools.partial(_reward_model, "task.rewards", config))
     return load_task(config.task, hold_out=hold_out, open_model=models, **data)
+
+
+def open_source(config: RunConfig, task: Task, *, weights: bool = True) -> ModelSource:
+    """The pretrained model, or a random one with a vocabulary made from the task."""
+    model = config.model
+    vocabulary = None if model.name else make_vocabulary(task, model.tokens, config.prompt)
+    return open_model(model, vocabulary, weights=weights)
 
 
 def make_model(config: RunConfig, source: ModelSource, mesh: Mesh, dtype: str = "") -> Model:
