@@ -106,7 +106,7 @@ def validated(field: dataclasses.Field[Any], value: Any) -> Any:
 
     accepted, words = _TYPES[kind]
     fits = isinstance(value, accepted) and (kind is bool or not isinstance(value, bool))
-    if fits and kind in (int, float) and not abs(value) < 1e308:
+    if fits and kind in (int, float) and not abs(value) < math.inf:
         raise refusal("finite")
     if not fits or (kind is int and value % 1):
         raise refusal(words + " or none" * optional)
