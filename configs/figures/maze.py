@@ -1,17 +1,11 @@
-"""The set-up that the trained figures share, so that they also share compiled programs."""
-
-from typing import Any
+"""The model and 4×4 mazes that the figures share, so that they also share compiled programs."""
 
 from ml_collections import ConfigDict
 
 from grpo_jax import presets
 
-# GRPO without its KL term, which is the baseline of the later papers.
-GRPO = {"advantage.normalization": "std", "loss.aggregation": "sequence_mean"}
 
-
-def maze_config(changes: dict[str, Any]) -> ConfigDict:
-    """The quickstart's model and 4×4 mazes, with changes by dotted key."""
+def get_config() -> ConfigDict:
     config = presets.quickstart()
     config.warm_start.steps = 120
     config.task.eval_size = 128
@@ -19,5 +13,4 @@ def maze_config(changes: dict[str, Any]) -> ConfigDict:
     config.eval.samples = 8
     config.checkpoint.every = 0  # a run takes seconds, and still saves if it is interrupted
     config.logging.tensorboard = False
-    config.update_from_flattened_dict(changes)
     return config

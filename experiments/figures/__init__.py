@@ -1,4 +1,4 @@
-"""The papers' figures. Each script has a `run(session)`, and a config in `configs/figures/`."""
+"""The papers' figures. Each script holds its claims and protocol, and has a `run(session)`."""
 
 NAMES = (
     "theory",

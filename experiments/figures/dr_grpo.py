@@ -1,11 +1,71 @@
-"""Dr. GRPO: the length of wrong answers, and the difficulty bias of std division."""
+"""Dr. GRPO: the length of wrong answers, and the difficulty bias of std division.
 
-from configs.figures.dr_grpo import DR_GRPO, STD_ONLY, STUDY, weight_of_groups
+Do GRPO's two divisors bias length and difficulty? (arXiv:2503.20783, Figs. 1 and 5)
+"""
+
+import numpy as np
+
 from experiments.figures.harness import curves
+from experiments.figures.harness.claims import Claim, Measure
+from experiments.figures.harness.measures import after, late
 from experiments.figures.harness.plots import Panel, mean_curve
+from experiments.figures.harness.search import Protocol
 from experiments.figures.harness.session import Session
-from experiments.figures.harness.study import run_study
+from experiments.figures.harness.study import Study, maze_config, run_study
 from grpo_jax.rollout.diagnostics import PASS_RATE_BINS
+from grpo_jax.study.runs import Run
+
+GRPO, LENGTH_ONLY, STD_ONLY, DR_GRPO = "GRPO", "÷ length only", "÷ std only", "Dr. GRPO"
+
+
+def weight_of_groups(run: Run) -> np.ndarray:
+    """A mixed group's mean |advantage| in five bins of pass rate, relative to the middle bin's."""
+    mass, groups = (run.by_pass_rate[key][1:-1] for key in ("advantage_mass", "pass_rate_groups"))
+    with np.errstate(all="ignore"):
+        return (mass / groups) / (mass[2] / groups[2])
+
+
+def _weight_of_extremes(variant: str) -> Measure:
+    return lambda seed: float(weight_of_groups(seed[variant])[[0, -1]].mean())
+
+
+STUDY = Study(
+    maze_config({"warm_start.steps": 50, "steps": 120, "eval.every": 40}),
+    variants={
+        name: {"advantage.normalization": divisor, "loss.aggregation": average}
+        for name, divisor, average in (
+            (GRPO, "std", "sequence_mean"),
+            (LENGTH_ONLY, "none", "sequence_mean"),
+            (STD_ONLY, "std", "constant"),
+            (DR_GRPO, "none", "constant"),
+        )
+    },
+    protocol=Protocol(rates=(3e-5, 1e-4, 3e-4), shared_rate=True),
+    claims=[
+        *(
+            Claim(
+                f"Dividing by length makes wrong answers longer, {case} std division",
+                late(divided, "length_wrong"),
+                late(undivided, "length_wrong"),
+            )
+            for case, divided, undivided in (
+                ("with", GRPO, STD_ONLY),
+                ("without", LENGTH_ONLY, DR_GRPO),
+            )
+        ),
+        Claim(
+            "Dr. GRPO's final pass@1 is at most 0.02 below GRPO's",
+            after(DR_GRPO, "pass@1"),
+            after(GRPO, "pass@1"),
+            margin=-0.02,
+        ),
+        Claim(
+            "Std division gives the hardest and easiest groups more relative weight",
+            _weight_of_extremes(STD_ONLY),
+            _weight_of_extremes(DR_GRPO),
+        ),
+    ],
+)
 
 
 def run(session: Session) -> None:

@@ -1,20 +1,64 @@
-"""MaxRL, GRPO and RLOO on mazes: pass@k against the group size and against k."""
+"""MaxRL, GRPO and RLOO on mazes: pass@k against the group size and against k.
+
+Does MaxRL keep more of pass@k than GRPO and RLOO? (arXiv:2602.02710, Figs. 3 and 5)
+"""
 
 import math
 
 import numpy as np
 
-from configs.figures.maxrl_maze import GROUP_SIZES, METHODS, STUDY, variant
 from experiments.figures.harness import curves
+from experiments.figures.harness.claims import Claim
+from experiments.figures.harness.measures import after
 from experiments.figures.harness.plots import Curve, Panel, doubling, mean_curve
+from experiments.figures.harness.search import Protocol
 from experiments.figures.harness.session import Session
-from experiments.figures.harness.study import Seed, run_study
+from experiments.figures.harness.study import Seed, Study, maze_config, run_study
 from grpo_jax.config import from_flat
 from grpo_jax.study.runs import Run
 from grpo_jax.tasks import maze
 from grpo_jax.tasks.loading import load_task
 
 _BLIND = "maze-blind"
+GROUP_SIZES = (4, 16)
+# As in the paper's code, only the advantage differs: every loss is a mean over tokens.
+METHODS: dict[str, dict[str, object]] = {
+    "MaxRL": {"advantage.normalization": "mean"},
+    "GRPO": {"advantage.normalization": "std", "advantage.ddof": 1},
+    "RLOO": {"advantage.normalization": "none", "advantage.baseline": "leave_one_out"},
+}
+
+
+def variant(method: str, group_size: int) -> str:
+    return f"{method} {group_size}"
+
+
+STUDY = Study(
+    maze_config(
+        {
+            "warm_start.steps": 50,
+            "steps": 120,
+            "eval.every": 120,
+            "eval.samples": 32,
+            "eval.metric": "pass@8",
+        }
+    ),
+    variants={
+        variant(method, size): settings | {"rollout.group_size": size}
+        for method, settings in METHODS.items()
+        for size in GROUP_SIZES
+    },
+    protocol=Protocol(rates=(3e-5, 1e-4, 3e-4)),
+    claims=[
+        Claim(
+            f"MaxRL ends at a higher pass@8 than {other}, with groups of {size}",
+            after(variant("MaxRL", size), "pass@8"),
+            after(variant(other, size), "pass@8"),
+        )
+        for size in GROUP_SIZES
+        for other in ("GRPO", "RLOO")
+    ],
+)
 
 
 def run(session: Session) -> None:

@@ -29,7 +29,7 @@ class Session:
     def refuse_overrides(self) -> None:
         """For the experiments that do not use the trainer."""
         for key in self.overrides:
-            raise UsageError(f"{self.directory.name} takes no --config.{key}: edit its config")
+            raise UsageError(f"{self.directory.name} takes no --config.{key}: edit its script")
 
     def remembered(self, name: str, settings: Row, compute: Callable[[], Row]) -> Row:
         """The result of `compute`, which runs only if no earlier invocation stored one."""

@@ -8,6 +8,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 import grpo_jax
+from configs.figures import maze
 from experiments.figures.harness.claims import Claim, judge
 from experiments.figures.harness.search import Protocol, Trial, tuned
 from experiments.figures.harness.session import Session
@@ -17,6 +18,8 @@ from grpo_jax.study.runs import Run, read_runs
 
 Seed = dict[str, Run]  # one seed's runs, by variant
 
+# GRPO without its KL term, which is the baseline of the later papers.
+GRPO = {"advantage.normalization": "std", "loss.aggregation": "sequence_mean"}
 _START_SEED = 1000
 SMOKE = {
     "steps": 2,
@@ -38,6 +41,13 @@ class Study:
     variants: Mapping[str, Mapping[str, Any]]
     protocol: Protocol
     claims: Sequence[Claim]
+
+
+def maze_config(changes: dict[str, Any]) -> ConfigDict:
+    """The figures' shared config, with changes by dotted key."""
+    config = maze.get_config()
+    config.update_from_flattened_dict(changes)
+    return config
 
 
 def run_study(session: Session, study: Study) -> list[Seed]:
