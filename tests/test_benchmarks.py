@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib
+import re
 import sys
 from pathlib import Path
 
@@ -60,6 +61,12 @@ def test_the_peers_get_distinct_prompts_of_twelve_tokens(load, monkeypatch, tmp_
     assert job.rows[0] == job.rows[3] != job.rows[1]  # the order depends on the seed alone
     assert len({row["prompt"] for row in job.rows[0]}) == 50 * 32
     assert {row["length"] for row in job.rows[0]} == {12}
+
+
+def test_the_records_benchmark_writes_an_audit(load, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["records.py", "--steps=2", "--slices=2"])
+    load("records").main()
+    assert re.search(r"[1-9]\d* kB of audit", capsys.readouterr().out)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the benchmark runs on Linux")

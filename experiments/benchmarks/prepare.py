@@ -13,16 +13,12 @@ from job import Job
 from workloads import Workload
 
 from grpo_jax.config import resolve
-from grpo_jax.models.source import open_model
-from grpo_jax.tasks.loading import load_task
-from grpo_jax.training.setup import checked_renderer
+from grpo_jax.training.setup import prepare
 
 
 def make_job(workload: Workload, overrides: dict[str, str]) -> Job:
-    config = resolve(workload_config(workload.name), overrides)
-    task = load_task(config.task, hold_out=False)
-    source = open_model(config.model, task.vocabulary)
-    renderer = checked_renderer(config, source, task)
+    model, collector = prepare(resolve(workload_config(workload.name), overrides))
+    source, task, renderer = model.source, collector.task, collector.renderer
     prompts = {
         seed: renderer.render(task.draw(seed, 0, workload.steps * workload.prompts))
         for seed in {seed for _, seed in workload.runs}

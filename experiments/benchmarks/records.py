@@ -13,7 +13,18 @@ import numpy as np
 
 from grpo_jax import presets
 from grpo_jax.config import resolve
-from grpo_jax.records.batch import ACCEPTED, Batch, objects
+from grpo_jax.records.batch import (
+    ACCEPTED,
+    Batch,
+    Credit,
+    Predictions,
+    Prompts,
+    Record,
+    Rewards,
+    Rollouts,
+    Selection,
+    objects,
+)
 from grpo_jax.records.run import RunDirectory
 from grpo_jax.rollout.diagnostics import batch_statistics
 from grpo_jax.training.journal import Journal
@@ -22,35 +33,40 @@ from grpo_jax.training.state import Progress
 GROUP_SIZE = 8
 
 
-def random_batch(rng: np.random.Generator, groups: int, tokens: int, slices: int) -> Batch:
-    rollouts = groups * GROUP_SIZE
-    ids = rng.integers(32, size=(rollouts, tokens), dtype=np.int32)
-    prompts = rng.integers(32, size=(groups, 12), dtype=np.int32)
-    texts, reward = objects([str(row) for row in ids.tolist()]), rng.random(rollouts, np.float32)
-    return Batch(
-        components=("random",),
-        prompt_id=objects([rng.bytes(8).hex() for _ in prompts]),
-        prompt=objects([str(row) for row in prompts.tolist()]),
-        prompt_tokens=objects(list(prompts)),
+def random_record(rng: np.random.Generator, groups: int, tokens: int, slices: int) -> Record:
+    count = groups * GROUP_SIZE
+    ids = rng.integers(32, size=(count, tokens), dtype=np.int32)
+    asked = rng.integers(32, size=(groups, 12), dtype=np.int32)
+    texts, reward = objects([str(row) for row in ids.tolist()]), rng.random(count, np.float32)
+    prompts = Prompts(
+        id=objects([rng.bytes(8).hex() for _ in asked]),
+        text=objects([str(row) for row in asked.tolist()]),
+        tokens=objects(list(asked)),
         task=np.full(groups, "random", object),
         slice=objects([str(i % slices) if slices else "" for i in range(groups)]),
-        weights=np.ones((groups, 1), np.float32),
-        correctness=np.zeros(groups, int),
-        outcome=np.full(groups, ACCEPTED, object),
+    )
+    rollouts = Rollouts(
         group=np.repeat(np.arange(groups), GROUP_SIZE),
-        round=np.zeros(rollouts, np.int32),
+        round=np.zeros(count, np.int32),
         text=texts,
-        answer=texts,
         tokens=ids,
-        length=np.full(rollouts, tokens),
-        mask=np.ones(ids.shape, bool),
-        old_logp=-rng.random(ids.shape, np.float32),
-        entropy=rng.random(rollouts, np.float32),
-        finish=np.full(rollouts, "length", object),
-        rewards=reward[:, None],
-        reward=reward,
-        advantage=reward - 0.5,
-        extra=objects([None] * rollouts),
+        length=np.full(count, tokens),
+        finish=np.full(count, "length", object),
+        sampler_logp=-rng.random(ids.shape, np.float32),
+        entropy=rng.random(count, np.float32),
+    )
+    rewards = Rewards(
+        components=reward[:, None],
+        weights=np.ones((count, 1), np.float32),
+        correctness=np.zeros(count, int),
+        answer=texts,
+        extra=objects([None] * count),
+    )
+    return Record(
+        Batch(("random",), prompts, rollouts, rewards),
+        Selection(reward, np.full(groups, ACCEPTED, object)),
+        Predictions(),
+        Credit(reward - 0.5, np.ones(ids.shape, bool)),
     )
 
 
@@ -65,11 +81,11 @@ def main() -> None:
         journal, started = Journal(RunDirectory(path), config, None), time.process_time()
         for step in range(1, args.steps + 1):
             before = time.thread_time()
-            batch = random_batch(rng, args.groups, args.tokens, args.slices)
+            record = random_record(rng, args.groups, args.tokens, args.slices)
             seconds -= time.thread_time() - before
-            journal.record(step, batch)
-            line = batch_statistics(batch, 0.5) | {"updates_skipped": 0}
-            journal.log_step(Progress(step), batch, line, {})
+            journal.record(step, record)
+            line = batch_statistics(record, 0.5) | {"updates_skipped": 0}
+            journal.log_step(Progress(step), record.batch, line, {})
             if step in (args.steps // 10, args.steps):
                 peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
                 print(f"step {step}: peak memory {peak:.0f} MiB")
