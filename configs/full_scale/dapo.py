@@ -14,12 +14,10 @@ def get_config() -> ConfigDict:
     config.recipe = "dapo"
     config.steps = 400
     config.model.name = "Qwen/Qwen2.5-32B"
-    config.task.reward_weights = "2"  # rewards of 0 and 2 have the advantages of the paper's ±1
     config.prompt.max_tokens = 2048
     config.rollout.prompts_per_step = 512
     config.rollout.group_size = 16
     config.rollout.max_new_tokens = 20_480
-    config.rollout.flat_on = "correctness"
     config.rollout.max_rounds = 10
     config.update.minibatches = 16
     config.optimizer.learning_rate = 1e-6
