@@ -11,8 +11,6 @@ from grpo_jax import presets
 
 def get_config() -> ConfigDict:
     config = presets.quickstart()
-    config.rollout.step_tokens = 1
-    config.tree.fork_every = 2
     config.task.eval_size = 256
     config.eval.samples = 16
     config.steps = config.checkpoint.every = 160
@@ -22,4 +20,9 @@ def get_config() -> ConfigDict:
 def get_sweep() -> list[dict[str, object]]:
     keys = ("process.rewards", "tree.depth", "advantage.estimator")
     ways = (("", 0, "group"), ("maze", 0, "group"), ("", 2, "tree"))
-    return [dict(zip(keys, way, strict=True)) | {"seed": seed} for way in ways for seed in range(5)]
+    shared = {"rollout.step_tokens": 1, "tree.fork_every": 2}
+    return [
+        dict(zip(keys, way, strict=True)) | shared | {"seed": seed}
+        for way in ways
+        for seed in range(5)
+    ]

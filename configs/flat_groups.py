@@ -15,7 +15,6 @@ def get_config() -> ConfigDict:
     config.task.eval_size = 256
     config.rollout.max_new_tokens = 19
     config.rollout.group_size = 4
-    config.rollout.max_rounds = 24
     config.steps = config.checkpoint.every = config.eval.every = 240
     config.max_rollouts = 240 * 16 * 4
     config.optimizer.learning_rate = 2e-4
@@ -25,7 +24,7 @@ def get_config() -> ConfigDict:
 
 def get_sweep() -> list[dict[str, object]]:
     return [
-        {"rollout.flat_groups": policy, "seed": seed}
+        {"rollout.flat_groups": policy, "rollout.max_rounds": 24, "seed": seed}
         for policy in ("keep", "skip", "resample", "extend")
         for seed in range(5)
     ]

@@ -14,8 +14,6 @@ _TURNS = 10
 
 def get_config() -> ConfigDict:
     config = presets.quickstart()
-    config.episode.max_turns = _TURNS
-    config.episode.turn_tokens = 1
     config.rollout.max_new_tokens = 2 * _TURNS - 1  # moves, with a cell after all but the last
     config.steps = config.checkpoint.every = 80
     config.task.eval_size = 128
@@ -26,4 +24,9 @@ def get_config() -> ConfigDict:
 def get_sweep() -> list[dict[str, object]]:
     keys = ("task.environment", "task.maze_hidden", "shaping.length_turns")
     ways = (("", False, 0.0), ("maze", False, 0.0), ("maze", False, 0.5), ("maze", True, 0.0))
-    return [dict(zip(keys, way, strict=True)) | {"seed": seed} for way in ways for seed in range(5)]
+    shared = {"episode.max_turns": _TURNS, "episode.turn_tokens": 1}
+    return [
+        dict(zip(keys, way, strict=True)) | shared | {"seed": seed}
+        for way in ways
+        for seed in range(5)
+    ]

@@ -1,4 +1,4 @@
-"""The figures' harness, every experiment at a smoke size, and the papers' full-scale configs."""
+"""The figures' harness, every experiment at a smoke size, and the config files."""
 
 import csv
 import math
@@ -15,10 +15,13 @@ from experiments.figures.harness.claims import Claim, judge
 from experiments.figures.harness.session import Session
 from experiments.figures.harness.study import SMOKE
 from experiments.figures.maxrl_maze import samples_to_reach
+from grpo_jax import terminal
 from grpo_jax.cli import options
+from grpo_jax.config import changed, idle, resolve
 from grpo_jax.study import sweep_design
 
 ROOT = Path(__file__).parents[1]
+CONFIGS = sorted(str(p.relative_to(ROOT / "configs")) for p in ROOT.glob("configs/**/*.py"))
 FULL_SCALE = ("maxrl_maze", "maxrl_gsm8k", "dr_grpo", "dapo", "grpo_gsm8k")
 
 
@@ -129,12 +132,14 @@ def test_an_experiment_draws_and_then_redraws_without_training(tmp_path, name):
     assert {path: path.read_text(encoding="utf-8") for path in tables} == tables
 
 
-@pytest.mark.parametrize("name", FULL_SCALE)
-def test_a_full_scale_config_resolves(name):
-    config, points = options.load_config(str(ROOT / f"configs/full_scale/{name}.py"))
+@pytest.mark.parametrize("file", CONFIGS)
+def test_a_config_has_no_idle_setting_and_leaves_its_recipe_alone(file, monkeypatch):
+    monkeypatch.setattr(terminal, "say_once", pytest.fail)
+    config, points = options.load_config(str(ROOT / "configs" / file))
     runs = sweep_design.design(config, points, {}, {}, None)
     assert len(runs) == len(points or [{}])
-    assert sweep_design.ineffective(runs) == []
+    assert sweep_design.ineffective(runs, changed(config, {})) == []
+    assert idle([resolve(config)], changed(config, {})) == []
 
 
 @pytest.mark.slow
