@@ -1,7 +1,10 @@
 """The engine's three verbs. Inside, requests are decoded in waves that fit memory."""
 
 import collections
-from collections.abc import Callable, Sequence
+import itertools
+import reprlib
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -58,6 +61,7 @@ class Engine:
           continuations: How many samples may descend from each of these. If they are submitted
             before the next `run`, they reuse its KV cache. It changes only the speed.
         """
+        _check_arguments(tokens, keys, pause_after)
         start = extended(parent, tokens) if parent else unstarted(tokens)
         a, span = self._model.network.architecture, sampling.max_new_tokens
         if not len(start.prompt) or len(start.tokens) > span:
@@ -66,8 +70,6 @@ class Engine:
             raise UsageError(f"the prompt and {span} tokens exceed {a.max_positions} positions")
         if len(tokens) and not 0 <= np.min(tokens) <= np.max(tokens) < a.vocab_size:
             raise UsageError(f"token ids must be below the vocabulary's size, {a.vocab_size}")
-        if not len(keys) or not all(isinstance(key, tuple) and key for key in keys):
-            raise UsageError(f"keys must be a list of tuples of whole numbers, got {keys!r}")
         self._waiting.append(
             Request(start, keys, sampling, parent, pause_after, tuple(pause_at), continuations)
         )
@@ -125,6 +127,23 @@ class Engine:
         self._planned += [
             (parts[i : i + blocks], blocks, rows) for i in range(0, len(parts), blocks)
         ]
+
+
+def _check_arguments(tokens: Any, keys: Any, pause_after: int | None) -> None:
+    def whole(numbers: Iterable[Any]) -> bool:
+        return all(issubclass(kind, int | np.integer) for kind in set(map(type, numbers)))
+
+    ids = tokens.tolist() if hasattr(tokens, "tolist") else tokens
+    if not (isinstance(ids, Sequence) and whole(ids)):
+        raise UsageError(f"tokens must be a list of token ids, got {reprlib.repr(tokens)}")
+    tuples = isinstance(keys, Sequence) and all(isinstance(key, tuple) and key for key in keys)
+    numbers = list(itertools.chain(*keys)) if tuples else []
+    if not (numbers and whole(numbers) and min(numbers) >= 0):
+        raise UsageError(
+            f"keys must be a list of tuples of whole numbers from 0, got {reprlib.repr(keys)}"
+        )
+    if pause_after is not None and pause_after < 0:
+        raise UsageError(f"pause_after must be at least 0, got {pause_after}")
 
 
 def _most_rows(model: Model, group: int, longest: int, span: int) -> int:

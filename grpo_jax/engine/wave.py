@@ -47,8 +47,9 @@ class Wave:
             self._upload()
 
     def holds(self, request: Request) -> bool:
-        """Whether a request continues one of the samples that `decode` just returned."""
-        return id(request.parent) in self._returned and request.sampling == self._sampling
+        """Whether a request continues a sample that `decode` just returned, in the room for it."""
+        fits = request.sampling == self._sampling and len(request.keys) <= self._continuations
+        return fits and id(request.parent) in self._returned
 
     def resume(self, requests: list[Request]) -> None:
         """Gives each request its parent's row, or copies of it, and lets go of the other rows."""
@@ -147,21 +148,23 @@ class Wave:
 
     def _cut_at_strings(
         self, at: np.ndarray, searched: np.ndarray, strings: Sequence[str]
-    ) -> list[bool]:
+    ) -> np.ndarray:
         """Ends each row with the token that completes a stop string. Returns which rows did.
 
-        The tokens before `searched` hold no whole one, and given tokens do not count.
+        One that is whole before `searched` does not count, nor do given tokens.
         """
         own_from = (~self._sampled[at] * np.arange(1, self._span + 1)).max(axis=1)
         # A token is at least a byte, so a new match starts no further back than this.
         starts = np.maximum(own_from, searched - max(len(s.encode()) for s in strings) - 1)
-        pairs = list(zip(at, starts, strict=True))
+        pairs = zip(at, starts, strict=True)
         tails = [self._tokens[i, start : self._length[i]].tolist() for i, start in pairs]
         tokenizer = self._model.source.tokenizer
-        hits = _contain(tokenizer, tails, strings)
-        for (i, start), tail in itertools.compress(zip(pairs, tails, strict=True), hits):
-            beginnings = [tail[: n + 1] for n in range(len(tail))]
-            self._length[i] = start + 1 + _contain(tokenizer, beginnings, strings).index(True)
+        hits = np.zeros(len(at), bool)
+        for row in np.flatnonzero(_matches(tokenizer, tails, strings)):
+            ends = range(searched[row] - starts[row], len(tails[row]) + 1)
+            found = _matches(tokenizer, [tails[row][:end] for end in ends], strings)
+            if (more := found > found[0]).any():
+                hits[row], self._length[at[row]] = True, searched[row] + more.argmax()
         return hits
 
     def _samples(
@@ -179,7 +182,8 @@ class Wave:
             for key, prompt, n, why, tokens, logp, entropy, sampled in rows
         ]
         kept = samples if self._continuations else []
-        self._returned = {id(sample): (sample, number) for number, sample in enumerate(kept)}
+        # A row without tokens has none to feed again, so it has to start from its prompt.
+        self._returned = {id(s): (s, number) for number, s in enumerate(kept) if len(s.tokens)}
         return samples
 
     def _narrower(self) -> int:
@@ -248,5 +252,5 @@ def _uniforms(keys: Sequence[Key], span: int) -> np.ndarray:
     return np.concatenate(parts)
 
 
-def _contain(tokenizer: Tokenizer, tokens: list[list[int]], strings: Sequence[str]) -> list[bool]:
-    return [any(string in text for string in strings) for text in tokenizer.decode(tokens)]
+def _matches(tokenizer: Tokenizer, tokens: list[list[int]], strings: Sequence[str]) -> np.ndarray:
+    return np.array([sum(map(text.count, strings)) for text in tokenizer.decode(tokens)])
