@@ -124,6 +124,7 @@ def random_weights(architecture=ARCHITECTURE, seed=0):
 
 
 @functools.partial(jax.jit, static_argnums=0)
+@jax.default_matmul_precision("highest")
 def naive_log_softmax(model, variables, tokens, temperature=1.0):
     """[R, L, V] for whole sequences: no sharing, no cache, no chunks."""
 
@@ -131,7 +132,7 @@ def naive_log_softmax(model, variables, tokens, temperature=1.0):
         return jax.nn.dot_product_attention(q, k, v, scale=1.0, is_causal=True)
 
     positions = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
-    plain = model.clone(activations=None, remat=False)
+    plain = model.clone(mesh=None, remat=False)
     hidden, _ = plain.apply(variables, tokens, positions, attend)
     return jax.nn.log_softmax(hidden @ output_matrix(variables).T / temperature)
 

@@ -85,7 +85,8 @@ def _architecture(config: "RunConfig", config_file: str) -> "Architecture":
 def _describe(plan: "Plan", topology: str) -> None:
     import jax
 
-    from grpo_jax.models import fused_attention, sharding, weights
+    from grpo_jax.kernels import tree_attention
+    from grpo_jax.models import sharding, weights
     from grpo_jax.training import programs
 
     config, model = plan.config, plan.learner.model
@@ -93,7 +94,7 @@ def _describe(plan: "Plan", topology: str) -> None:
     count = sum(x.size for x in jax.tree.leaves(weights.shapes_of(a)))
     blocks, rows = programs.largest_wave(config, plan.sampler)
     width = programs.largest_microbatch(config, plan.learner).nodes.shape[-1]
-    fused = fused_attention.supports(model.attention, width, a.head_size, model.dtype)
+    fused = tree_attention.supports(model.attention, width, a.head_size, model.dtype)
     axes = ", ".join(f"{axis}={size}" for axis, size in plan.mesh.shape.items())
     lines = {
         "model": f"{config.model.name or 'random'}, {count:,} parameters, {model.dtype} products",

@@ -8,7 +8,6 @@ import numpy as np
 
 from grpo_jax.errors import UsageError
 
-_FAMILIES = ("llama", "qwen2", "qwen3")
 _LLAMA3_KEYS = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
 
 
@@ -33,26 +32,69 @@ class Architecture:
     mlp_bias: bool = False
     qk_norm: bool = False
 
+    def fingerprint(self) -> str:
+        """The text that stored runs hash. A field after `qk_norm` is left out at its default."""
+        fields = dataclasses.fields(self)
+        always = [field.name for field in fields].index("qk_norm")
+        shown = [
+            f"{field.name}={getattr(self, field.name)!r}"
+            for i, field in enumerate(fields)
+            if i <= always or getattr(self, field.name) != field.default
+        ]
+        return f"Architecture({', '.join(shown)})"
+
     def rope_frequencies(self) -> np.ndarray:
         """Radians per position for each pair of a head's features."""
         exponents = np.arange(0, self.head_size, 2, dtype=np.float32) / np.float32(self.head_size)
         frequencies = 1 / np.float32(self.rope_theta) ** exponents
         if self.rope_llama3 is None:
             return frequencies
-        # Waves that turn often within the original context stay; slow ones are stretched.
+        # Llama 3 keeps the high frequencies, divides the low ones by `factor`, and blends between.
         factor, low, high, context = self.rope_llama3
         turns = context * frequencies / (2 * math.pi)
         kept = np.clip((turns - low) / (high - low), 0, 1)
         return (frequencies * (kept + (1 - kept) / factor)).astype(np.float32)
 
 
+@dataclasses.dataclass(frozen=True)
+class Family:
+    """How one `model_type` reads its `config.json`, beyond the sizes that all of them name alike.
+
+    Attributes:
+      defaults: Transformers' values for keys that the file may leave out.
+      switches: Fields of `Architecture` that are on if the named key is true in the file.
+      fixed: Fields of `Architecture` that are the same for the whole family.
+    """
+
+    defaults: dict[str, Any]
+    switches: dict[str, str] = dataclasses.field(default_factory=dict)
+    fixed: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+
+_ATTENTION_BIAS = {"qkv_bias": "attention_bias", "out_bias": "attention_bias"}
+FAMILIES = {
+    "llama": Family(
+        defaults={"max_position_embeddings": 2048},
+        switches=_ATTENTION_BIAS | {"mlp_bias": "mlp_bias"},
+    ),
+    "qwen2": Family(defaults={"max_position_embeddings": 32768}, fixed={"qkv_bias": True}),
+    "qwen3": Family(
+        defaults={"max_position_embeddings": 32768, "head_dim": 128},
+        switches=_ATTENTION_BIAS,
+        fixed={"qk_norm": True},
+    ),
+}
+
+
 def from_config(config: dict[str, Any], source: str, *, scalar_head: bool = False) -> Architecture:
     """Reads a `config.json` of any Transformers release. What is not supported is refused."""
-    family = config.get("model_type")
-    if family not in _FAMILIES:
+    name = config.get("model_type")
+    if not isinstance(name, str) or name not in FAMILIES:
         raise UsageError(
-            f"{source}: model_type {family!r} is not supported; use one of {', '.join(_FAMILIES)}"
+            f"{source}: model_type {name!r} is not supported; use one of {', '.join(FAMILIES)}"
         )
+    family = FAMILIES[name]
+    config = config | {key: value for key, value in family.defaults.items() if not config.get(key)}
     rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
     rope_type = rope.get("rope_type", rope.get("type", "default"))
     partial = rope.get("partial_rotary_factor", config.get("partial_rotary_factor"))
@@ -61,7 +103,7 @@ def from_config(config: dict[str, Any], source: str, *, scalar_head: bool = Fals
         ("ForSequenceClassification", "ForTokenClassification") if scalar_head else "ForCausalLM"
     )
     unsupported = {
-        "architectures": not all(name.endswith(kinds) for name in classes),
+        "architectures": not all(each.endswith(kinds) for each in classes),
         "hidden_act": config.get("hidden_act", "silu") not in ("silu", "swish"),
         "quantization_config": config.get("quantization_config") is not None,
         "use_sliding_window": bool(config.get("use_sliding_window")),
@@ -76,29 +118,23 @@ def from_config(config: dict[str, Any], source: str, *, scalar_head: bool = Fals
         raise UsageError(f"{source}: rope_type {rope_type!r} (rope_scaling) is not supported")
     if partial not in (None, 1):
         raise UsageError(f"{source}: partial_rotary_factor={partial!r} is not supported")
-    biased = family != "qwen2" and bool(config.get("attention_bias"))
+    switched = {field: bool(config.get(key)) for field, key in family.switches.items()}
     try:
         heads = config["num_attention_heads"]
-        default_head_size = 128 if family == "qwen3" else config["hidden_size"] // heads
         return Architecture(
             vocab_size=config["vocab_size"],
             layers=config["num_hidden_layers"],
             width=config["hidden_size"],
             heads=heads,
             kv_heads=config.get("num_key_value_heads") or heads,
-            head_size=config.get("head_dim") or default_head_size,
+            head_size=config.get("head_dim") or config["hidden_size"] // heads,
             mlp_width=config["intermediate_size"],
-            max_positions=config.get(
-                "max_position_embeddings", 2048 if family == "llama" else 32768
-            ),
+            max_positions=config["max_position_embeddings"],
             tied=scalar_head or config.get("tie_word_embeddings", False),
             norm_eps=config.get("rms_norm_eps", 1e-6),
             rope_theta=float(rope.get("rope_theta", config.get("rope_theta", 10_000.0))),
             rope_llama3=tuple(rope[k] for k in _LLAMA3_KEYS) if rope_type == "llama3" else None,
-            qkv_bias=biased or family == "qwen2",
-            out_bias=biased,
-            mlp_bias=family == "llama" and bool(config.get("mlp_bias")),
-            qk_norm=family == "qwen3",
+            **(family.fixed | switched),
         )
     except KeyError as error:
         raise UsageError(f"{source}: the setting {error} is missing") from None

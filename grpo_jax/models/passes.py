@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from grpo_jax import hosts
-from grpo_jax.models import attention, fused_attention, sharding
-from grpo_jax.models.attention import take_rows
-from grpo_jax.models.logits import token_logp
+from grpo_jax.kernels import tree_attention
+from grpo_jax.kernels.blockwise_attention import take_rows
+from grpo_jax.kernels.logits import token_logp
 from grpo_jax.models.packing import Microbatch, Packed
 from grpo_jax.models.transformer import KeysValues, Transformer, Weights, forward, output_matrix
 
@@ -20,20 +20,16 @@ def run_trees(
 ) -> tuple[jax.Array, KeysValues]:
     """Runs the model over rows of tree nodes[D, 3, L]."""
     tokens, positions, end = nodes[:, 0], nodes[:, 1], nodes[:, 2]
-    shape = tokens.shape[1], model.architecture.head_size
-    fused = fused_attention.supports(model.attention, *shape, model.dtype)
-    where = None if fused else attention.plan(positions, end, depth)
-    lanes, kv_heads = 1, model.architecture.kv_heads
-    if model.activations and sharding.is_one_cpu(model.activations.mesh):
-        lanes = min(kv_heads, 2 + kv_heads % 2)  # each takes time to compile
-
-    def attend(q: jax.Array, k: jax.Array, v: jax.Array, layer: jax.Array) -> jax.Array:
-        if where is None:
-            assert model.activations is not None
-            return fused_attention.attend(model.attention, model.activations.mesh, q, k, v, end)
-        return attention.tree_attention(q, k, v, where, model.dtype, lanes)
-
-    return forward(model, weights, tokens, positions, attend)
+    attend = tree_attention.for_trees(
+        positions,
+        end,
+        max_depth=depth,
+        head_size=model.architecture.head_size,
+        kernel=model.attention,
+        dtype=model.dtype,
+        mesh=model.mesh,
+    )
+    return forward(model, weights, tokens, positions, lambda q, k, v, layer: attend(q, k, v))
 
 
 def completion_logp(
@@ -52,7 +48,7 @@ def completion_logp(
         jnp.max(packed.counts),
         model.dtype,
         with_entropy,
-        model.activations.mesh if model.activations else None,
+        model.mesh,
     )
     return take_rows(logp, packed.edge_of), take_rows(entropy, packed.edge_of)
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from grpo_jax.models.attention import BLOCK
+from grpo_jax.kernels.blockwise_attention import BLOCK
 
 ABSENT = -1
 

@@ -1,4 +1,4 @@
-"""The device mesh, and how weights and rows are spread over it."""
+"""The device mesh, and how weights are sharded over it."""
 
 import dataclasses
 import math
@@ -6,25 +6,24 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
+import numpy as np
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from grpo_jax.errors import UsageError
+from grpo_jax.kernels.placement import FEATURES, Axes
+from grpo_jax.kernels.placement import is_one_cpu as is_one_cpu
 from grpo_jax.settings import check, setting
-
-Axes = str | tuple[str, ...] | None
-AnyMesh = Mesh | AbstractMesh  # as a sharding names it
 
 # The last axes of each kind of array. Training splits matrices both ways and gathers a layer at
 # a time. Decoding splits them one way over the same devices, so that only activations move.
-_WIDE = ("fsdp", "tensor")
 _TRAINING: dict[str, tuple[Axes, ...]] = {
     "expands": ("tensor", "fsdp"),
     "contracts": ("fsdp", "tensor"),
     "vector": ("fsdp",),
 }
 _DECODING: dict[str, tuple[Axes, ...]] = {
-    "expands": (_WIDE, None),
-    "contracts": (None, _WIDE),
+    "expands": (FEATURES, None),
+    "contracts": (None, FEATURES),
     "vector": (None,),
 }
 
@@ -51,44 +50,18 @@ def make_mesh(config: MeshConfig, devices: Sequence[Any] | None = None) -> Mesh:
     if len(devices) % fixed:
         raise UsageError(f"{named} does not fit the {len(devices)} available device(s)")
     shape = tuple(len(devices) // fixed if size == -1 else size for size in sizes.values())
-    return jax.make_mesh(
-        shape, tuple(sizes), axis_types=(AxisType.Auto,) * 3, devices=devices[: math.prod(shape)]
-    )
-
-
-def is_one_cpu(mesh: AnyMesh) -> bool:
-    return isinstance(mesh, Mesh) and mesh.size == 1 and mesh.devices.flat[0].platform == "cpu"
+    devices, types = devices[: math.prod(shape)], (AxisType.Auto,) * 3
+    if len({getattr(device, "slice_index", 0) for device in devices}) == 1:
+        return jax.make_mesh(shape, tuple(sizes), axis_types=types, devices=devices)
+    # Each GPU node counts as a slice, and `jax.make_mesh` takes only one. In this order the last
+    # axes, which communicate most, stay within a node.
+    ordered = sorted(devices, key=lambda device: (device.slice_index, device.id))
+    return Mesh(np.array(ordered).reshape(shape), tuple(sizes), axis_types=types)
 
 
 def row_shards(mesh: Mesh) -> int:
     """Into how many parts a batch is split."""
     return mesh.shape["data"] * mesh.shape["fsdp"]
-
-
-def rows(mesh: Mesh) -> NamedSharding:
-    """Splits an array's first axis into `row_shards` parts."""
-    return NamedSharding(mesh, PartitionSpec(("data", "fsdp")))
-
-
-def by_feature(mesh: AnyMesh | None, axes: int) -> NamedSharding | None:
-    """For a product with weights that stay put: splits the last of its axes as they are split."""
-    if mesh is None or mesh.shape["fsdp"] == 1:
-        return None  # rows and weights share no mesh axis, so nothing competes
-    return NamedSharding(mesh, PartitionSpec("data", *[None] * (axes - 2), _WIDE))
-
-
-def by_vocabulary(matrix: jax.Array, mesh: AnyMesh | None) -> jax.Array:
-    """Inside `jit`, moves the output matrix to where its logits are `by_feature`."""
-    if mesh is None or mesh.shape["fsdp"] == 1:
-        return matrix
-    # So that its gradient moves back before a tied embedding's is added to it.
-    matrix = pinned(matrix, NamedSharding(mesh, PartitionSpec(*_TRAINING["expands"])))
-    return pinned(matrix, NamedSharding(mesh, PartitionSpec(_WIDE)))
-
-
-def pinned(x: jax.Array, where: NamedSharding | None) -> jax.Array:
-    """Inside `jit`, fixes an array's sharding, if one is given."""
-    return x if where is None else jax.lax.with_sharding_constraint(x, where)
 
 
 def weight_shardings(tree: Any, mesh: Mesh, *, decoding: bool = False) -> Any:

@@ -76,7 +76,7 @@ class ModelSource:
 
     def fingerprint(self) -> str:
         """A hash of the shape, the tokenizer and 64 samples of each weight file."""
-        digest = hashlib.sha256(repr(self.architecture).encode())
+        digest = hashlib.sha256(self.architecture.fingerprint().encode())
         digest.update(self.tokenizer.fingerprint().encode())
         for path in self.weight_files() if self.folder else []:
             size = path.stat().st_size

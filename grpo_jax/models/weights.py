@@ -14,9 +14,10 @@ from flax import traverse_util
 from jax.sharding import Mesh
 
 from grpo_jax.errors import UsageError
+from grpo_jax.kernels import layer_stack
+from grpo_jax.kernels.matmul import stored
 from grpo_jax.models.architecture import Architecture
-from grpo_jax.models.precision import stored
-from grpo_jax.models.sharding import constrained, is_one_cpu, placed, weight_shardings
+from grpo_jax.models.sharding import constrained, placed, weight_shardings
 from grpo_jax.models.source import ModelSource
 from grpo_jax.models.transformer import SAME_INPUT, Weights, parameter_shapes
 
@@ -26,7 +27,6 @@ Index = tuple[slice, ...]
 Reader = Callable[[Name, tuple[int, ...], Index], np.ndarray]
 
 _MATRICES = ("weight", "embed_tokens", "lm_head")
-_UNSTACK_FROM = 256  # a narrower model's layer is copied within the processor's cache
 shapes_of = functools.cache(parameter_shapes)
 
 
@@ -119,19 +119,12 @@ def frozen(weights: Any, dtype: str, mesh: Mesh, decoding: bool = False) -> Any:
 def for_decoding(weights: Weights, dtype: str, mesh: Mesh) -> Weights:
     """What is trained, as the sampler wants it. It may share buffers with `weights`."""
     params = weights.get("params")
-    if not (is_one_cpu(mesh) and params and params["embed_tokens"].shape[1] >= _UNSTACK_FROM):
+    if not (params and layer_stack.gains_from_unstacking(mesh, params["embed_tokens"].shape[1])):
         return frozen(weights, dtype, mesh, decoding=True)
-    stacks = [[params["layers"][name]["weight"] for name in names] for names in SAME_INPUT]
-    layers = [_layer(stacks, i, dtype) for i in range(len(stacks[0][0]))]
+    layers = layer_stack.unstack(params["layers"], SAME_INPUT, dtype)
     if dtype != "float32":
         params = params | frozen({k: v for k, v in params.items() if k != "layers"}, dtype, mesh)
-    by_name = zip((names[0] for names in SAME_INPUT), zip(*layers, strict=True), strict=True)
-    return {"params": params, "unstacked": dict(by_name)}
-
-
-@functools.partial(jax.jit, static_argnames="dtype")
-def _layer(stacks: list[list[jax.Array]], index: int, dtype: str) -> list[jax.Array]:
-    return [stored(jnp.concatenate([x[index] for x in same]), dtype) for same in stacks]
+    return {"params": params, "unstacked": {"layers": layers}}
 
 
 def _build(shapes: Any, mesh: Mesh, read: Reader, dtype: str) -> Any:

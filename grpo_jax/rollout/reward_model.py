@@ -8,10 +8,10 @@ import jax
 import numpy as np
 
 from grpo_jax.errors import UsageError
+from grpo_jax.kernels.matmul import resolve_dtype
 from grpo_jax.models import prefixes, sharding, weights
 from grpo_jax.models.packing import Packer
 from grpo_jax.models.passes import batch_values
-from grpo_jax.models.precision import resolve_dtype
 from grpo_jax.models.source import open_scoring_model, read_json
 from grpo_jax.models.transformer import Transformer, Weights
 from grpo_jax.tasks.example import Example, as_messages
@@ -83,7 +83,7 @@ class RewardModel:
         mesh = sharding.make_mesh(sharding.MeshConfig(), jax.local_devices())
         dtype = resolve_dtype(self._dtype, a.width)
         return (
-            Transformer(a, dtype, activations=sharding.rows(mesh)),
+            Transformer(a, dtype, mesh=mesh),
             {"params": weights.initial_params(self._source, mesh, 0, dtype), "head": self._head},
             Packer(sharding.row_shards(mesh), _ROW_TOKENS, _ROW_ROLLOUTS),
         )

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import jax
 from jax.sharding import Mesh
 
+from grpo_jax.kernels.logits import chunk_size
+from grpo_jax.kernels.tree_attention import CUDNN_LONGEST
 from grpo_jax.models import prefixes
 from grpo_jax.models.architecture import Architecture
-from grpo_jax.models.fused_attention import CUDNN_LONGEST
-from grpo_jax.models.logits import chunk_size
 from grpo_jax.models.weights import shapes_of
 from grpo_jax.training.config import RunConfig
 

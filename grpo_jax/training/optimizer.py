@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import optax
 from jax.sharding import Mesh
 
-from grpo_jax.models.precision import FUSED_SUMS
+from grpo_jax.kernels.matmul import FUSED_SUMS
 from grpo_jax.models.sharding import constrained
 from grpo_jax.settings import check, setting
 

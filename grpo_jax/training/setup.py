@@ -7,11 +7,11 @@ from typing import Any
 from jax.sharding import Mesh
 
 from grpo_jax.errors import UsageError
+from grpo_jax.kernels.matmul import resolve_dtype
+from grpo_jax.kernels.tree_attention import choose_kernel
 from grpo_jax.models import sharding, weights
 from grpo_jax.models.architecture import Architecture
-from grpo_jax.models.fused_attention import choose_kernel
 from grpo_jax.models.packing import Packer
-from grpo_jax.models.precision import resolve_dtype
 from grpo_jax.models.source import ModelSource, open_model
 from grpo_jax.models.tokenizer import Tokenizer
 from grpo_jax.models.transformer import Transformer, Weights
@@ -156,9 +156,7 @@ def sampler_and_learner(
     dtype = resolve_dtype(dtype or config.model.compute_dtype, a.width)
     memory = plan_memory(config, a, mesh, dtype)
     kernel = choose_kernel(config.model.attention, mesh)
-    model = Transformer(
-        a, dtype, config.model.lora_scale, activations=sharding.rows(mesh), attention=kernel
-    )
+    model = Transformer(a, dtype, config.model.lora_scale, mesh=mesh, attention=kernel)
     rollout = config.rollout
     sampler = Sampler(model, mesh, tokenizer, memory.sampling_bytes, rollout.wave_size)
     packer = Packer(

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 
 import jax
@@ -122,3 +123,13 @@ def test_a_mesh_that_does_not_fit_is_refused(sizes):
 
 def test_the_default_mesh_uses_every_device():
     assert sharding.make_mesh(sharding.MeshConfig()).size == len(jax.devices())
+
+
+def test_a_mesh_spans_gpu_nodes_with_its_last_axis_inside_each():
+    Device = dataclasses.make_dataclass(
+        "Device", ["id", "slice_index", "process_index", "platform", "device_kind"], frozen=True
+    )
+    devices = [Device(i, i % 2, i % 2, "gpu", "NVIDIA H100") for i in range(8)]
+    mesh = sharding.make_mesh(sharding.MeshConfig(data=2, fsdp=-1, tensor=2), devices)
+    assert [device.slice_index for device in mesh.devices.flat] == [0] * 4 + [1] * 4
+    assert dict(mesh.shape) == {"data": 2, "fsdp": 2, "tensor": 2}

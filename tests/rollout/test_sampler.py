@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from grpo_jax.engine import decoding
-from grpo_jax.models import sharding, weights
+from grpo_jax.kernels import layer_stack
+from grpo_jax.models import weights
 from grpo_jax.models.tokenizer import WordTokenizer
 from grpo_jax.models.transformer import Transformer
 from grpo_jax.rollout.sampler import Sampler
@@ -22,7 +23,7 @@ def sample(sampling, *, stop_ids=(0,), key=(0,), mesh=None, model=MODEL, **optio
     tokenizer = WordTokenizer(string.ascii_lowercase[:20])  # fewer words than the model has rows
     tokenizer.stop_ids = stop_ids
     mesh = mesh or mesh_of()
-    sampler = Sampler(model.clone(activations=sharding.rows(mesh)), mesh, tokenizer, **options)
+    sampler = Sampler(model.clone(mesh=mesh), mesh, tokenizer, **options)
     laid_out = weights.for_decoding(WEIGHTS, model.dtype, mesh)
     return sampler.sample(laid_out, PROMPTS, 8, sampling, key)
 
@@ -52,7 +53,7 @@ def test_cached_log_probabilities_equal_a_whole_forward_pass(sampling):
 def test_unstacked_layers_sample_as_stacked_ones(monkeypatch, dtype, tolerance):
     model = MODEL.clone(dtype=dtype)
     stacked = sample(Sampling(10), model=model)
-    monkeypatch.setattr(weights, "_UNSTACK_FROM", 1)
+    monkeypatch.setattr(layer_stack, "_UNSTACK_FROM", 1)
     assert "unstacked" in weights.for_decoding(WEIGHTS, dtype, mesh_of())
     unstacked = sample(Sampling(10), model=model)
     np.testing.assert_array_equal(unstacked.tokens, stacked.tokens)

@@ -70,7 +70,7 @@ def naive(loss, data, policy=POLICY, base=None, old=None, model=MODEL):
 def learner_and_state(loss, mesh=None, capacity=4096, policy=POLICY, base=None, model=MODEL):
     mesh = mesh or mesh_of()
     learner = update.Learner(
-        model.clone(activations=sharding.rows(mesh)),
+        model.clone(mesh=mesh),
         mesh,
         Packer(sharding.row_shards(mesh), capacity, 24),
         Optimizer(OptimizerConfig(name="sgd", max_grad_norm=0), mesh),

@@ -1,15 +1,22 @@
-"""Log-probabilities of chosen tokens, without a whole batch of logits in either direction."""
+"""Logits, and log-probabilities of chosen tokens. Training holds only a chunk of logits at once."""
 
 import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import Mesh
 
-from grpo_jax.models import sharding
-from grpo_jax.models.precision import outer_sum, product
+from grpo_jax.kernels import layer_stack, matmul, placement
 
 _CHUNK_LOGITS = 2**24  # per row: 64 MB
+
+
+def next_logits(hidden: jax.Array, matrix: jax.Array, dtype: str, mesh: Mesh) -> jax.Array:
+    """hidden[N, D] @ matrix[V, D].T, for a step of decoding."""
+    if layer_stack.gains_from_unstacking(mesh, matrix.shape[1], len(hidden)):
+        return matmul.row_major(matmul.few_rows(hidden, [matrix], 0, dtype))
+    return placement.by_feature(matmul.einsum("nd,vd->nv", hidden, matrix, dtype), mesh)
 
 
 def chunk_size(targets: int, vocab_size: int) -> int:
@@ -24,7 +31,7 @@ def token_logp(
     count: jax.Array,
     dtype: str,
     with_entropy: bool = False,
-    mesh: sharding.AnyMesh | None = None,
+    mesh: Mesh | None = None,
 ) -> tuple[jax.Array, jax.Array]:
     """Scores the first `count` targets[R, M] under softmax(hidden[R, M, D] @ matrix[V, D].T).
 
@@ -42,7 +49,10 @@ def token_logp(
         return x.reshape(rows, -1, size, *x.shape[2:]).swapaxes(0, 1)
 
     used = (count + size - 1) // size
-    matrix = sharding.by_vocabulary(matrix, mesh)
+    if placement.has_fsdp(mesh):
+        # Its gradient returns to the training layout before a tied embedding's is added to it.
+        matrix = placement.pinned(matrix, mesh, "tensor", "fsdp")
+        matrix = placement.pinned(matrix, mesh, placement.FEATURES)
     logp, entropy = _scored(
         chunked(hidden), matrix, chunked(targets), used, dtype, with_entropy, mesh
     )
@@ -52,17 +62,14 @@ def token_logp(
     )
 
 
-def _logits(
-    hidden: jax.Array, matrix: jax.Array, dtype: str, mesh: sharding.AnyMesh | None
-) -> jax.Array:
-    flat = product("nd,vd->nv", hidden.reshape(-1, hidden.shape[-1]), matrix, dtype)
-    flat = sharding.pinned(flat, sharding.by_feature(mesh, 2))
-    logits = flat.reshape(*hidden.shape[:-1], -1)
-    return sharding.pinned(logits, sharding.by_feature(mesh, 3))
+def _logits(hidden: jax.Array, matrix: jax.Array, dtype: str, mesh: Mesh | None) -> jax.Array:
+    flat = matmul.einsum("nd,vd->nv", hidden.reshape(-1, hidden.shape[-1]), matrix, dtype)
+    logits = placement.by_feature(flat, mesh).reshape(*hidden.shape[:-1], -1)
+    return placement.by_feature(logits, mesh)
 
 
-def _chosen(logits: jax.Array, targets: jax.Array, mesh: sharding.AnyMesh | None) -> jax.Array:
-    if sharding.by_feature(mesh, 3) is None:
+def _chosen(logits: jax.Array, targets: jax.Array, mesh: Mesh | None) -> jax.Array:
+    if not placement.has_fsdp(mesh):
         return jnp.take_along_axis(logits, targets[..., None], axis=-1)[..., 0]
     # Indexing would bring all the logits to every device.
     return jnp.where(targets[..., None] == jnp.arange(logits.shape[-1]), logits, 0).sum(axis=-1)
@@ -76,7 +83,7 @@ def _scored(
     used: jax.Array,
     dtype: str,
     with_entropy: bool,
-    mesh: sharding.AnyMesh | None,
+    mesh: Mesh | None,
 ) -> tuple[jax.Array, jax.Array]:
     return _forward(hidden, matrix, targets, used, dtype, with_entropy, mesh)[0]
 
@@ -88,7 +95,7 @@ def _forward(
     used: jax.Array,
     dtype: str,
     with_entropy: bool,
-    mesh: sharding.AnyMesh | None,
+    mesh: Mesh | None,
 ) -> tuple[tuple[jax.Array, jax.Array], tuple[Any, ...]]:
     def step(i: jax.Array, results: jax.Array) -> jax.Array:
         logits = _logits(hidden[i], matrix, dtype, mesh)
@@ -107,7 +114,7 @@ def _forward(
 def _backward(
     dtype: str,
     with_entropy: bool,
-    mesh: sharding.AnyMesh | None,
+    mesh: Mesh | None,
     saved: tuple[Any, ...],
     cotangents: tuple[jax.Array, jax.Array],
 ) -> tuple[jax.Array, jax.Array | None, None, None]:
@@ -122,11 +129,12 @@ def _backward(
         d_logits = d_logp[i][..., None] * (chosen - p)
         if with_entropy:
             d_logits -= d_entropy[i][..., None] * p * (logp + entropy[i][..., None])
-        d_logits = d_logits.reshape(-1, len(matrix))
-        d_logits = sharding.pinned(d_logits, sharding.by_feature(mesh, 2))
+        d_logits = placement.by_feature(d_logits.reshape(-1, len(matrix)), mesh)
         if d_matrix is not None:
-            d_matrix += outer_sum(d_logits, hidden[i].reshape(len(d_logits), -1), dtype)
-        d_chunk = product("nv,vd->nd", d_logits, matrix, dtype).reshape(hidden.shape[1:])
+            d_matrix += matmul.weight_gradient(
+                d_logits, hidden[i].reshape(len(d_logits), -1), dtype
+            )
+        d_chunk = matmul.einsum("nv,vd->nd", d_logits, matrix, dtype).reshape(hidden.shape[1:])
         return d_hidden.at[i].set(d_chunk), d_matrix
 
     zeros = jnp.zeros_like(hidden), None if matrix.dtype == jnp.uint16 else jnp.zeros_like(matrix)

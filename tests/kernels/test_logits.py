@@ -3,9 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from grpo_jax.models import logits
-from grpo_jax.models.precision import linear, stored
-from grpo_jax.models.transformer import _gated
+from grpo_jax.kernels import logits
 from tests.support import assert_trees_close
 
 
@@ -22,6 +20,7 @@ def test_chunked_scores_and_gradients_equal_the_whole_softmax(monkeypatch, count
         scores = logits.token_logp(hidden, matrix, targets, count, "float32", with_entropy=True)
         return jnp.sum(jnp.stack(scores) * weights)
 
+    @jax.default_matmul_precision("highest")
     def whole(hidden, matrix):
         every = jax.nn.log_softmax(hidden @ matrix.T)
         chosen = jnp.take_along_axis(every, targets[..., None], -1)[..., 0]
@@ -42,21 +41,3 @@ def test_a_large_vocabulary_never_has_a_whole_batch_of_logits():
         jax.jit(jax.grad(loss, (0, 1))).lower(*(jax.ShapeDtypeStruct(*s) for s in shapes)).compile()
     )
     assert compiled.memory_analysis().temp_size_in_bytes < 4 * rows * vocabulary / 40
-
-
-def test_bfloat16_products_round_their_operands_and_nothing_else():
-    rng = np.random.default_rng(1)
-    x, weight, dy = (rng.standard_normal(shape, "f") for shape in [(5, 16), (7, 16), (5, 7)])
-    rx, rw, rdy = (a.astype(jnp.bfloat16).astype(np.float64) for a in (x, weight, dy))
-    y, backward = jax.vjp(lambda x, w: linear(x, w, "bfloat16"), x, weight)
-    assert_trees_close((y, backward(dy)), (rx @ rw.T, (rdy @ rw, rdy.T @ rx)), 1e-6)
-    np.testing.assert_array_equal(linear(x, stored(jnp.array(weight), "bfloat16"), "bfloat16"), y)
-
-
-def test_the_gate_and_its_gradient_are_those_of_silu():
-    gate, up = jnp.array([-200.0, -3, 0, 0.5, 200]), jnp.array([2.0, -1, 3, 4, 0.5])
-    ours, plain = (
-        jax.vmap(jax.value_and_grad(f, (0, 1)))(gate, up)
-        for f in (_gated, lambda gate, up: jax.nn.silu(gate) * up)
-    )
-    np.testing.assert_allclose(jax.tree.leaves(ours), jax.tree.leaves(plain), rtol=1e-5, atol=1e-9)

@@ -1,6 +1,7 @@
 """The accelerators' attention against the portable one. A CPU interprets the TPU kernels."""
 
 import functools
+import types
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +9,8 @@ import numpy as np
 import pytest
 from jax.experimental import pallas as pl
 
-from grpo_jax.models import attention, fused_attention, sharding, tpu_attention
+from grpo_jax.kernels import blockwise_attention, tpu_attention, tree_attention
+from grpo_jax.models import sharding
 from grpo_jax.models.architecture import Architecture
 from grpo_jax.models.packing import Packer
 from grpo_jax.models.passes import completion_logp
@@ -51,7 +53,7 @@ def with_gradients(function, end):
     "kernel",
     [
         tpu_attention.attend,
-        functools.partial(fused_attention.masked_attention, implementation="xla"),
+        functools.partial(tree_attention.masked_attention, implementation="xla"),
     ],
     ids=["pallas", "cudnn_mask"],
 )
@@ -59,8 +61,8 @@ def test_values_and_gradients_match_the_portable_path(kernel, monkeypatch):
     monkeypatch.setattr(tpu_attention, "_BLOCKS", (128,))
     packed = forest()
     positions, end = jnp.asarray(packed.nodes[:, 1]), jnp.asarray(packed.nodes[:, 2])
-    where = attention.plan(positions, end, packed.depth)
-    expected = with_gradients(lambda *qkv: attention.tree_attention(*qkv, where, "float32"), end)
+    where = blockwise_attention.plan(positions, end, packed.depth)
+    expected = with_gradients(lambda *qkv: blockwise_attention.attend(*qkv, where, "float32"), end)
     support.assert_trees_close(with_gradients(lambda *x: kernel(*x, end), end), expected, ROUNDING)
 
 
@@ -78,9 +80,7 @@ def test_a_sharded_model_has_the_same_gradient_with_the_tpu_kernels():
     weights = jax.device_put(weights, sharding.weight_shardings(weights, mesh))
 
     def gradient(kernel):
-        model = Transformer(
-            a, "bfloat16", remat=True, activations=sharding.rows(mesh), attention=kernel
-        )
+        model = Transformer(a, "bfloat16", remat=True, mesh=mesh, attention=kernel)
         total = jax.grad(lambda w: completion_logp(model, w, packed, 1.0)[0].sum())
         traced = jax.jit(total).trace(weights)
         assert ("pallas_call" in str(traced.jaxpr)) == (kernel == "pallas")
@@ -104,8 +104,21 @@ def test_a_sharded_model_has_the_same_gradient_with_the_tpu_kernels():
     ],
 )
 def test_what_a_kernel_cannot_take_is_portable(kernel, length, head_size, dtype, fused):
-    assert fused_attention.supports(kernel, length, head_size, dtype) == fused
+    assert tree_attention.supports(kernel, length, head_size, dtype) == fused
 
 
-def test_a_cpu_is_portable():
-    assert fused_attention.choose_kernel("auto", support.mesh_of()) == "portable"
+@pytest.mark.parametrize(
+    ("platform", "capability", "kernel"),
+    [
+        ("cpu", None, "portable"),
+        ("tpu", None, "pallas"),
+        ("gpu", "9.0", "cudnn"),
+        ("gpu", "7.5", "portable"),
+        ("gpu", "gfx942", "portable"),
+    ],
+)
+def test_the_kernel_suits_the_device(platform, capability, kernel):
+    devices = np.array([types.SimpleNamespace(platform=platform, compute_capability=capability)])
+    mesh = types.SimpleNamespace(devices=devices, local_devices=devices)
+    assert tree_attention.choose_kernel("auto", mesh) == kernel
+    assert tree_attention.choose_kernel("portable", mesh) == "portable"

@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from grpo_jax.models import attention, prefixes
-from grpo_jax.models.precision import few_mixes, few_scores, stored
+from grpo_jax.kernels import blockwise_attention
+from grpo_jax.models import prefixes
 from tests.support import assert_trees_close
 
 
@@ -23,6 +23,7 @@ def forest(depth):
     return jnp.asarray(np.stack(rows))
 
 
+@jax.default_matmul_precision("highest")
 def masked_softmax(q, k, v, end):
     index = jnp.arange(q.shape[1])
     visible = (index <= index[:, None]) & (index[:, None] < end[:, None, None])
@@ -35,7 +36,7 @@ def masked_softmax(q, k, v, end):
 def test_values_and_gradients_equal_a_masked_softmax(depth, lanes):
     nodes, rng = forest(depth), np.random.default_rng(0)
     width = nodes.shape[2]
-    where = attention.plan(nodes[:, 1], nodes[:, 2], prefixes.depth_bound(depth, width))
+    where = blockwise_attention.plan(nodes[:, 1], nodes[:, 2], prefixes.depth_bound(depth, width))
     assert where.used == (1 if depth == 20 else 2)
     *qkv, d_out = (rng.standard_normal((2, width, n, 8), "f") for n in (10, 5, 5, 10))
 
@@ -45,15 +46,6 @@ def test_values_and_gradients_equal_a_masked_softmax(depth, lanes):
         return out, backward(d_out)
 
     assert_trees_close(
-        with_gradients(lambda *x: attention.tree_attention(*x, where, "float32", lanes)),
+        with_gradients(lambda *x: blockwise_attention.attend(*x, where, "float32", lanes)),
         with_gradients(lambda *x: masked_softmax(*x, nodes[:, 2])),
     )
-
-
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_products_with_a_cache_equal_matrix_products(dtype):
-    rng = np.random.default_rng(0)
-    q, p, cache = (rng.standard_normal(s, "f") for s in [(2, 3, 40), (2, 3, 5), (2, 5, 40)])
-    kept, exact = stored(jnp.asarray(cache), dtype), cache.astype(jnp.dtype(dtype)).astype("d")
-    assert_trees_close(few_scores(q, kept, dtype), q @ exact.swapaxes(1, 2))
-    assert_trees_close(few_mixes(p, kept, dtype), p @ exact)

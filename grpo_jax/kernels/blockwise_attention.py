@@ -1,10 +1,9 @@
-"""Causal attention over trees of tokens, packed in depth-first order.
+"""The portable kernel for `tree_attention`: plain XLA operations, on any device.
 
-A row holds any number of trees. Token i sees token j exactly when j <= i < end[j], where end[j]
-is one past j's last descendant. In that order, all that a block of consecutive queries can see is
-the block itself and the ancestors of its first token. So each block gathers only those keys, a
-chunk at a time with a running softmax: work follows the trees' real depth, memory is linear in the
-row's length, and no mask or shape depends on how the trees branch.
+In depth-first order, all that a block of consecutive queries can see is the block itself and the
+ancestors of its first token. So each block gathers only those keys, a chunk at a time with an
+online softmax, as in FlashAttention. Work follows the trees' real depth, memory is linear in the
+row's length, and no shape depends on how the trees branch.
 
 Axes: R rows, L tokens, n blocks, K key heads, m queries of a block that share a key head, c keys
 of a chunk, d features.
@@ -18,7 +17,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from grpo_jax.models.precision import batched_product
+from grpo_jax.kernels import matmul
+from grpo_jax.kernels.layer_stack import kept
 
 BLOCK = 64  # rows are padded to a multiple of this
 HIDDEN = -1e30  # score of a key that cannot be seen; finite, so that no row gives NaN
@@ -137,13 +137,13 @@ def _over_chunks(where: Plan, step: Callable[..., Any], states: list[Any], *inpu
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(4, 5))
-def tree_attention(
+def attend(
     q: jax.Array, k: jax.Array, v: jax.Array, where: Plan, dtype: str, lanes: int = 1
 ) -> jax.Array:
     """Attends from scaled queries[R, L, heads, d] to keys and values[R, L, K, d].
 
-    The key heads are dealt into `lanes`, which share no operation. A CPU runs a batch of small
-    products on one core, but runs separate operations at once.
+    The key heads are split into `lanes` groups, each with operations of its own. A CPU runs one
+    batched matmul of small matrices on one core, but runs independent operations in parallel.
     """
     return _forward(q, k, v, where, dtype, lanes)[0]
 
@@ -157,20 +157,21 @@ def _forward(
 
     def step(i: jax.Array, so_far: Softmax, q: jax.Array, k: jax.Array, v: jax.Array) -> Softmax:
         keys, values = _take(k, where.keys[i]), _take(v, where.keys[i])
-        scores = batched_product(q, keys, dtype, (-1, -1))
+        scores = matmul.batched(q, keys, dtype, (-1, -1))
         scores = jnp.where(_visible(where, i, q, length), scores, HIDDEN)
-        return so_far.join(Softmax.over(scores, lambda p: batched_product(p, values, dtype)))
+        return so_far.join(Softmax.over(scores, lambda p: matmul.batched(p, values, dtype)))
 
     totals = _over_chunks(where, step, [Softmax.empty(x) for x in qs], qs, ks, vs)
     out = _joined([total.mixed / total.mass for total in totals], length)
     log_mass = [(total.peak + jnp.log(total.mass)).swapaxes(3, 4) for total in totals]
+    qs, ks, vs, out, log_mass = kept((qs, ks, vs, out, log_mass))
     return out, (qs, ks, vs, where, out, log_mass)
 
 
 def _backward(
     dtype: str, lanes: int, saved: tuple[Any, ...], d_out: jax.Array
 ) -> tuple[jax.Array, jax.Array, jax.Array, None]:
-    """Scores are transposed here, [c, m], so that the keys' gradients come out a row for each."""
+    """Scores are transposed here, [c, m], so that the keys' gradients need no transpose."""
     qs, ks, vs, where, out, log_masses = saved
     length, kv_heads = out.shape[1], sum(k.shape[1] for k in ks)
     d_outs, centres = (
@@ -182,13 +183,13 @@ def _backward(
         (dq, dk, dv), (q, k, v, d_out, log_mass, centre), at = sums, lane, where.keys[i]
         keys, values = _take(k, at), _take(v, at)
         visible = _visible(where, i, q, length).swapaxes(3, 4)
-        scores = jnp.where(visible, batched_product(keys, q, dtype, (-1, -1)), HIDDEN)
+        scores = jnp.where(visible, matmul.batched(keys, q, dtype, (-1, -1)), HIDDEN)
         p = jnp.exp(scores - log_mass)
-        d_scores = p * (batched_product(values, d_out, dtype, (-1, -1)) - centre.swapaxes(3, 4))
+        d_scores = p * (matmul.batched(values, d_out, dtype, (-1, -1)) - centre.swapaxes(3, 4))
         return (
-            dq + batched_product(d_scores, keys, dtype, (-2, -2)),
-            _add(dk, at, batched_product(d_scores, q, dtype)),
-            _add(dv, at, batched_product(p, d_out, dtype)),
+            dq + matmul.batched(d_scores, keys, dtype, (-2, -2)),
+            _add(dk, at, matmul.batched(d_scores, q, dtype)),
+            _add(dv, at, matmul.batched(p, d_out, dtype)),
         )
 
     zeros = [tuple(map(jnp.zeros_like, lane)) for lane in zip(qs, ks, vs, strict=True)]
@@ -197,4 +198,4 @@ def _backward(
     return dq, dk, dv, None
 
 
-tree_attention.defvjp(_forward, _backward)
+attend.defvjp(_forward, _backward)

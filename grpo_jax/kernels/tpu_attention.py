@@ -15,14 +15,15 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from grpo_jax.models.attention import HIDDEN
+from grpo_jax.kernels.blockwise_attention import HIDDEN
+from grpo_jax.kernels.layer_stack import kept
 
 _BLOCKS = (512, 256, 128)
 
 
 @jax.custom_vjp
 def attend(q: jax.Array, k: jax.Array, v: jax.Array, end: jax.Array) -> jax.Array:
-    """`tree_attention` with bfloat16 operands, given the subtrees' ends[R, L]."""
+    """Tree attention with bfloat16 operands, given the subtrees' ends[R, L]."""
     return _forward(q, k, v, end)[0]
 
 
@@ -31,8 +32,8 @@ def _forward(
 ) -> tuple[jax.Array, tuple[jax.Array, ...]]:
     q, k, v = map(_by_head, (q, k, v))
     out, log_mass = _over_queries(_values_kernel, end, [q], [k, v], (q.shape[-1], 1), scratch=2)
-    out = out.swapaxes(1, 2)
-    return out, (q, k, v, end, out.astype(jnp.bfloat16), log_mass[..., 0])
+    q, k, v, out, log_mass = kept((q, k, v, out.swapaxes(1, 2), log_mass[..., 0]))
+    return out, (q, k, v, end, out, log_mass)
 
 
 def _backward(
@@ -166,9 +167,9 @@ def _values_kernel(*refs: Any) -> None:
     def add() -> None:
         scores = _masked(_dot(q[...], k[...], 1), end[...], i, j, key_axis=1)
         higher = jnp.maximum(peak[...], scores.max(axis=1, keepdims=True))
-        kept, weights = jnp.exp(peak[...] - higher), jnp.exp(scores - higher)
-        mass[...] = kept * mass[...] + weights.sum(axis=1, keepdims=True)
-        out[...] = kept * out[...] + _dot(weights, v[...], 0)
+        decay, weights = jnp.exp(peak[...] - higher), jnp.exp(scores - higher)
+        mass[...] = decay * mass[...] + weights.sum(axis=1, keepdims=True)
+        out[...] = decay * out[...] + _dot(weights, v[...], 0)
         peak[...] = higher
 
     @pl.when(j == i)

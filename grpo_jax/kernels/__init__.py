@@ -1,0 +1,9 @@
+"""Code that is tuned for a CPU, GPU or TPU. Tests compare each function with a plain version.
+
+matmul           matmuls in the compute type, and the form in which bfloat16 arrays are stored
+layer_stack      the loop over layers: what the backward pass keeps, and how weights are read
+tree_attention   attention for training and prefill: cuDNN, `tpu_attention`, `blockwise_attention`
+cache_attention  attention for decoding, over the KV cache
+logits           log-probabilities, a chunk of logits at a time
+placement        where activations lie on the device mesh
+"""

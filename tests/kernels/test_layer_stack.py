@@ -1,0 +1,47 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from grpo_jax.kernels import layer_stack, matmul
+from tests.support import assert_trees_close
+
+LAYERS, WIDTH = 3, 8
+RNG = np.random.default_rng(0)
+X = RNG.standard_normal((5, WIDTH), "f")
+PARAMS = {
+    name: {"weight": RNG.standard_normal((LAYERS, outputs, WIDTH), "f") / 3}
+    for name, outputs in (("wide", 2 * WIDTH), ("narrow", WIDTH))
+}
+
+
+def layer(x, variables, index):
+    matrices = [variables["params"][name]["weight"] for name in ("wide", "narrow")]
+    wide, narrow = layer_stack.kept(matmul.linear(jnp.tanh(x), matrices, "float32"))
+    return x + jnp.sin(wide[:, WIDTH:]) * narrow, wide + index
+
+
+def plain(params):
+    x, others = X, []
+    for i in range(LAYERS):
+        x, other = layer(x, {"params": jax.tree.map(lambda w, i=i: w[i], params)}, i)
+        others.append(other)
+    return x, jnp.stack(others)
+
+
+@pytest.mark.parametrize(("remat", "matmuls"), [(False, 6), (True, 8)])
+def test_the_scan_equals_a_loop_and_repeats_matmuls_only_with_remat(remat, matmuls):
+    def scanned(params):
+        return layer_stack.scan(layer, X, {"params": params}, remat=remat)
+
+    def with_gradient(function):
+        return jax.value_and_grad(lambda params: sum(x.sum() for x in function(params)))
+
+    assert_trees_close(with_gradient(scanned)(PARAMS), with_gradient(plain)(PARAMS))
+    assert jax.jit(with_gradient(scanned)).lower(PARAMS).as_text().count("dot_general") == matmuls
+
+
+def test_unstacked_weights_take_the_place_of_the_stack():
+    unstacked = layer_stack.unstack(PARAMS, [("wide", "narrow")], "float32")
+    variables = {"params": jax.tree.map(np.zeros_like, PARAMS), "unstacked": unstacked}
+    assert_trees_close(layer_stack.scan(layer, X, variables, remat=False), plain(PARAMS))

@@ -1,0 +1,68 @@
+import dataclasses
+
+import jax
+import pytest
+
+from grpo_jax.models import architecture
+from grpo_jax.models.architecture import Architecture, Family, from_config
+from grpo_jax.models.transformer import parameter_shapes
+from tests.support import ARCHITECTURE, LLAMA
+
+# Stored runs hold a hash of this text.
+FINGERPRINT = (
+    "Architecture(vocab_size=24, layers=2, width=32, heads=4, kv_heads=2, head_size=8, "
+    "mlp_width=48, max_positions=1048576, tied=True, norm_eps=1e-06, rope_theta=10000.0, "
+    "rope_llama3=None, qkv_bias=False, out_bias=False, mlp_bias=False, qk_norm=False)"
+)
+
+
+def test_a_new_field_changes_the_fingerprint_only_where_it_is_used():
+    @dataclasses.dataclass(frozen=True)
+    class Later(Architecture):
+        window: int | None = None
+
+    fields = dataclasses.asdict(ARCHITECTURE)
+    assert ARCHITECTURE.fingerprint() == Later(**fields).fingerprint() == FINGERPRINT
+    assert Later(**fields, window=4).fingerprint() == f"{FINGERPRINT[:-1]}, window=4)"
+
+
+def test_parameters_have_the_names_and_shapes_that_checkpoints_hold():
+    a = dataclasses.replace(ARCHITECTURE, tied=False, qkv_bias=True, qk_norm=True)
+    assert jax.tree.map(lambda x: x.shape, parameter_shapes(a)) == {
+        "embed_tokens": (24, 32),
+        "lm_head": (24, 32),
+        "norm": {"scale": (32,)},
+        "layers": {
+            "input_layernorm": {"scale": (2, 32)},
+            "q_proj": {"weight": (2, 32, 32), "bias": (2, 32)},
+            "k_proj": {"weight": (2, 16, 32), "bias": (2, 16)},
+            "v_proj": {"weight": (2, 16, 32), "bias": (2, 16)},
+            "q_norm": {"scale": (2, 8)},
+            "k_norm": {"scale": (2, 8)},
+            "o_proj": {"weight": (2, 32, 32)},
+            "post_attention_layernorm": {"scale": (2, 32)},
+            "gate_proj": {"weight": (2, 48, 32)},
+            "up_proj": {"weight": (2, 48, 32)},
+            "down_proj": {"weight": (2, 32, 48)},
+        },
+    }
+
+
+@pytest.mark.parametrize(
+    ("family", "head_size", "max_positions", "features"),
+    [
+        ("llama", 8, 2048, {"qkv_bias", "out_bias", "mlp_bias"}),
+        ("qwen2", 8, 32768, {"qkv_bias"}),
+        ("qwen3", 128, 32768, {"qkv_bias", "out_bias", "qk_norm"}),
+        ("another", 16, 512, {"mlp_bias", "qk_norm"}),
+    ],
+)
+def test_a_family_is_a_row(monkeypatch, family, head_size, max_positions, features):
+    defaults = {"head_dim": 16, "max_position_embeddings": 512}
+    row = Family(defaults, switches={"mlp_bias": "mlp_bias"}, fixed={"qk_norm": True})
+    monkeypatch.setitem(architecture.FAMILIES, "another", row)
+    config = LLAMA | {"model_type": family, "attention_bias": True, "mlp_bias": True}
+    del config["max_position_embeddings"]
+    a = from_config(config, "test")
+    assert (a.head_size, a.max_positions) == (head_size, max_positions)
+    assert {name for name, value in vars(a).items() if value is True} == features
