@@ -17,7 +17,7 @@ from safetensors.numpy import save_file
 
 from grpo_jax import presets, programs
 from grpo_jax.config import resolve
-from grpo_jax.models import sharding, weights
+from grpo_jax.models import passes, sharding, weights
 from grpo_jax.models.architecture import Architecture, from_config
 from grpo_jax.models.model import Model, Sizes
 from grpo_jax.models.source import ModelSource
@@ -161,7 +161,7 @@ def model_of(architecture=ARCHITECTURE, tokenizer=None, mesh=None, *, network=No
         group_size=1,
         update_rollouts=24,
     )
-    transformer = Transformer(architecture, activations=sharding.rows(mesh), **network or {})
+    transformer = Transformer(architecture, mesh=mesh, **network or {})
     source = ModelSource(architecture, tokenizer, None)
     return Model(source, transformer, mesh, usual._replace(**sizes))
 
@@ -181,6 +181,7 @@ def random_weights(architecture=ARCHITECTURE, seed=0):
 
 
 @functools.partial(jax.jit, static_argnums=0)
+@jax.default_matmul_precision("highest")
 def naive_log_softmax(model, variables, tokens, temperature=1.0):
     """[R, L, V] for whole sequences: no sharing, no cache, no chunks."""
 
@@ -188,7 +189,7 @@ def naive_log_softmax(model, variables, tokens, temperature=1.0):
         return jax.nn.dot_product_attention(q, k, v, scale=1.0, is_causal=True)
 
     positions = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
-    plain = model.clone(activations=None, remat=False)
+    plain = model.clone(mesh=None, remat=False)
     hidden, _ = plain.apply(variables, tokens, positions, attend)
     return jax.nn.log_softmax(hidden @ output_matrix(variables).T / temperature)
 
@@ -204,6 +205,11 @@ def naive_logp(model, variables, prompts, group, tokens, temperature=1.0):
     every = every[np.arange(len(tokens))[:, None], columns - 1]
     chosen = jnp.take_along_axis(every, tokens[..., None], axis=-1)[..., 0]
     return chosen, -jnp.sum(jnp.exp(every) * every, axis=-1)
+
+
+def packed_logp(network, variables, microbatches, mask, temperature):
+    slots = [passes.slot_logp(network, variables, m.packed, temperature) for m in microbatches]
+    return passes.by_rollout(microbatches, slots, mask)
 
 
 def assert_trees_close(actual, expected, tolerance=2e-5):

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from grpo_jax.training.gradient import check_function
 
 from grpo_jax import LossConfig, config, presets, runtime
 from grpo_jax.cli import main, options
@@ -16,7 +15,7 @@ from grpo_jax.tasks import Step
 from grpo_jax.tasks.config import TaskConfig
 from grpo_jax.tasks.loading import load_task
 from grpo_jax.tasks.scoring import Rollouts, TrainerState
-from grpo_jax.user_code import load_function
+from grpo_jax.user_code import find
 from tests.study import synthetic
 
 ROOT = Path(__file__).parents[1]
@@ -97,7 +96,7 @@ def check_objectives(page):
     names = run_page(page, **given, microbatches=zip(logp, logp, rewards, mask, strict=True))
     assert names["grad"].shape == logp.shape
     spec = saved(page, "quadratic_loss")
-    check_function(load_function(spec), spec, LossConfig(), by_token=False)
+    check_function(find(spec), spec, LossConfig(), by_token=False)
 
 
 def check_reports(page):
@@ -173,7 +172,7 @@ def resolve_only(args):
     config.resolve(options.load_config(name)[0] if name else presets.files(), args.overrides)
     for value in args.overrides.values():
         if value.startswith("examples/"):
-            load_function(value)
+            find(value)
     return 0
 
 

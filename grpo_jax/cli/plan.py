@@ -80,12 +80,13 @@ def _architecture(config: "RunConfig", config_file: str) -> "Architecture":
 def _describe(plan: "Plan", topology: str) -> None:
     import jax
 
-    from grpo_jax.models import fused_attention, weights
+    from grpo_jax.kernels import tree_attention
+    from grpo_jax.models import weights
 
     config, network, sizes = plan.config, plan.model.network, plan.model.sizes
     a = network.architecture
     count = sum(x.size for x in jax.tree.leaves(weights.shapes_of(a)))
-    fused = fused_attention.supports(network.attention, plan.row_tokens, a.head_size, network.dtype)
+    fused = tree_attention.supports(network.attention, plan.row_tokens, a.head_size, network.dtype)
     axes = ", ".join(f"{axis}={size}" for axis, size in plan.model.mesh.shape.items())
     blocks, rows = plan.wave
     lines = {

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import optax
 from jax.sharding import Mesh
 
+from grpo_jax.kernels.matmul import FUSED_SUMS
 from grpo_jax.methods.optimizers import ELEMENTWISE
-from grpo_jax.models.precision import FUSED_SUMS
 from grpo_jax.models.sharding import constrained
 from grpo_jax.models.transformer import Weights
 from grpo_jax.programs import program

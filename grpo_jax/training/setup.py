@@ -6,10 +6,10 @@ from typing import Any
 from jax.sharding import Mesh
 
 from grpo_jax.errors import UsageError
+from grpo_jax.kernels.matmul import resolve_dtype
+from grpo_jax.kernels.tree_attention import choose_kernel
 from grpo_jax.models import sharding, weights
-from grpo_jax.models.fused_attention import choose_kernel
 from grpo_jax.models.model import Model
-from grpo_jax.models.precision import resolve_dtype
 from grpo_jax.models.source import ModelSource, open_model
 from grpo_jax.models.transformer import Transformer
 from grpo_jax.rollout.collect import Collector
@@ -64,9 +64,7 @@ def make_model(config: RunConfig, source: ModelSource, mesh: Mesh, dtype: str = 
         )
     dtype = resolve_dtype(dtype or settings.compute_dtype, a.width)
     kernel = choose_kernel(settings.attention, mesh)
-    network = Transformer(
-        a, dtype, settings.lora_scale, activations=sharding.rows(mesh), attention=kernel
-    )
+    network = Transformer(a, dtype, settings.lora_scale, mesh=mesh, attention=kernel)
     sizes = choose_sizes(config, a, mesh, dtype)
     return Model(source, network, mesh, sizes, settings.lora_rank, config.seed)
 

@@ -37,7 +37,7 @@ def test_cached_log_probabilities_and_entropies_equal_a_whole_forward_pass(sampl
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 2e-5), ("bfloat16", 0.02)])
 def test_unstacked_layers_sample_as_stacked_ones(monkeypatch, dtype, tolerance):
     expected = sample(Sampling(10), network={"dtype": dtype})
-    monkeypatch.setattr(weights, "_UNSTACK_FROM", 1)
+    monkeypatch.setattr("grpo_jax.kernels.layer_stack._UNSTACK_FROM", 1)
     assert "unstacked" in weights.for_decoding(WEIGHTS, dtype, mesh_of())
     assert_same(sample(Sampling(10), network={"dtype": dtype}), expected, tolerance)
 

@@ -17,7 +17,6 @@ from grpo_jax import presets
 from grpo_jax.config import resolve
 from grpo_jax.models import weights
 from grpo_jax.models.packing import Packer
-from grpo_jax.models.passes import batch_logp
 from grpo_jax.models.source import ModelConfig, open_model
 from grpo_jax.models.transformer import Transformer
 from grpo_jax.rollout.curriculum import Curriculum
@@ -31,6 +30,7 @@ from tests.support import (
     batches,
     logs,
     mesh_of,
+    packed_logp,
     train_tiny,
     varied,
     write_checkpoint,
@@ -73,7 +73,7 @@ def check_sampler_and_trainer(name, prompts):
     group, mask = np.repeat(np.arange(len(prompts)), 2), np.ones(samples.tokens.shape, bool)
     packed = Packer(1, 4096, len(group)).pack(prompts, group, samples.tokens, mask)
     expected = their_logp(name, prompts, group, samples.tokens)
-    scored = batch_logp(model, variables, packed, mask, 1.0)
+    scored = packed_logp(model, variables, packed, mask, 1.0)
     print(f"{name}: largest gap {np.abs([samples.logp - expected, scored - expected]).max():.1e}")
     np.testing.assert_allclose(samples.logp, expected, rtol=0, atol=1e-3)
     np.testing.assert_allclose(scored, expected, rtol=0, atol=1e-3)

@@ -4,9 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from grpo_jax.models.packing import Packer
-from grpo_jax.models.passes import batch_logp
 from grpo_jax.models.transformer import Transformer
-from tests.support import ARCHITECTURE, naive_logp, random_weights
+from tests.support import ARCHITECTURE, naive_logp, packed_logp, random_weights
 
 
 def rollouts(seed, groups, size, longest_prompt, span, vocabulary):
@@ -62,7 +61,7 @@ def test_packed_scores_equal_those_of_whole_sequences(longest_prompt, span):
     model, weights = Transformer(ARCHITECTURE), random_weights()
     packed = Packer(2, 256, 16).pack(prompts, group, tokens, mask)
     expected, _ = naive_logp(model, weights, prompts, group, tokens, 0.7)
-    actual = batch_logp(model, weights, packed, mask, 0.7)
+    actual = packed_logp(model, weights, packed, mask, 0.7)
     np.testing.assert_allclose(actual, np.where(mask, expected, 0), atol=5e-5)
 
 
