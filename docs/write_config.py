@@ -16,6 +16,13 @@ Set any of these as `--config.KEY=VALUE`, as `config.KEY = VALUE` on a preset, o
 set on the config, then flags and axes.
 `none` unsets a setting that can be unset. A list is written `'["a", "b"]'`. The defaults below are
 those before any preset; [presets.py](../grpo_jax/presets.py) shows what each preset changes.
+
+| Preset | Model | Task |
+|---|---|---|
+| `quickstart` | Two random layers, with a supervised warm start | 4×4 mazes |
+| `arithmetic` | SmolLM2-135M-Instruct | Sums, differences and products |
+| `gsm8k` | SmolLM2-135M-Instruct | GSM8K; offline, set `task.source_dir` |
+| `files` | SmolLM2-135M-Instruct | Your files |
 """
 
 

@@ -2,6 +2,7 @@
 
 import ast
 import json
+import random
 import re
 import shlex
 from pathlib import Path
@@ -9,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from grpo_jax import LossConfig, config, presets, runtime
+from grpo_jax import config, presets, runtime
 from grpo_jax.cli import main, options
 from grpo_jax.tasks import Step
 from grpo_jax.tasks.config import TaskConfig
@@ -67,9 +68,24 @@ def scratch(tmp_path, monkeypatch):
 
 
 def check_readme(page):
+    advantages = run_page(page)["power"](np.array([[1.0, 0, 0, 0]]), alpha=1)
+    np.testing.assert_allclose(advantages, [[3, -1, -1, -1]], rtol=1e-4)
+
+
+def check_own_method(page):
+    """Its functions are the examples', which other tests train with."""
+    names, x = run_page(page), np.array([[0.5, 1.5]])
+    assert (len(names["rewards"]), names["scores"]["samples"], len(names["runs"])) == (3, 4, 2)
+    assert (names["power"](x) == find("examples/my_estimator.py:power")(x)).all()
+    assert (names["quadratic"](x, -x) == find("examples/my_surrogate.py:quadratic")(x, -x)).all()
+    assert config.resolve(presets.files(), {"recipe": names["MINE"]}).loss.clip_high == 0.28
+
+
+def check_own_data(page):
     names = run_page(page)
-    np.testing.assert_allclose(names["advantages"], [3, -1, -1, -1], rtol=1e-4)
-    np.testing.assert_allclose(names["loss"], 0, atol=1e-6)
+    assert names["brevity"]([[7, 1]]) == [-0.02]
+    example = find("examples/my_task.py:sort_digits")
+    assert names["sort_digits"](random.Random(0)) == example(random.Random(0))
 
 
 def check_agents(page):
@@ -95,8 +111,6 @@ def check_objectives(page):
     given = {"rewards": rewards, "logp": logp, "old_logp": logp, "mask": mask}
     names = run_page(page, **given, microbatches=zip(logp, logp, rewards, mask, strict=True))
     assert names["grad"].shape == logp.shape
-    spec = saved(page, "quadratic_loss")
-    check_function(find(spec), spec, LossConfig(), by_token=False)
 
 
 def check_reports(page):
@@ -126,7 +140,7 @@ def check_sweeps(page):
 def test_the_python_runs_and_prints_what_the_page_shows(page, capsys, monkeypatch):
     """Output is shown in `text` blocks."""
     monkeypatch.setattr(runtime, "tune_process", lambda: None)
-    globals().get(f"check_{Path(page).stem.lower()}", run_page)(page)
+    globals().get(f"check_{Path(page).stem.lower().replace('-', '_')}", run_page)(page)
     assert capsys.readouterr().out.startswith("".join(blocks(page, "text")))
 
 
@@ -171,7 +185,7 @@ def resolve_only(args):
     name = getattr(args, "config", None)
     config.resolve(options.load_config(name)[0] if name else presets.files(), args.overrides)
     for value in args.overrides.values():
-        if value.startswith("examples/"):
+        if value.startswith("examples/") and ":" in value:
             find(value)
     return 0
 
@@ -186,7 +200,10 @@ def status_without_work(words, monkeypatch):
 
 @pytest.mark.parametrize("words", list(documented_commands()))
 def test_the_command_is_accepted(words, monkeypatch, capsys):
-    Path("my.py").write_text("from grpo_jax.presets import arithmetic as get_config")
+    Path("my.py").write_text(
+        "from grpo_jax.presets import arithmetic as get_config\n"
+        + blocks("docs/own-data.md", "python")[0]
+    )
     assert status_without_work(words, monkeypatch) == 0
     assert capsys.readouterr().err == ""
 

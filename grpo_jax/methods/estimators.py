@@ -142,8 +142,14 @@ def gae(
     return objective.whiten_tokens(advantages, mask), returns
 
 
-_ALL: tuple[Callable[..., Any], ...] = (
-    *(group, length_weighted, token_whitened, gdpo, pass_at_k, best_of_group),
-    *(discounted_return, tree, gae),
-)
-ESTIMATORS = {estimator.__name__: estimator for estimator in _ALL}
+ESTIMATORS: dict[str, Callable[..., Any]] = {
+    "group": group,
+    "length_weighted": length_weighted,
+    "token_whitened": token_whitened,
+    "gdpo": gdpo,
+    "pass_at_k": pass_at_k,
+    "best_of_group": best_of_group,
+    "discounted_return": discounted_return,
+    "tree": tree,
+    "gae": gae,
+}

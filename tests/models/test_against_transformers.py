@@ -8,29 +8,27 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from grpo_jax.rollout.sampler import Sampler
-from grpo_jax.rollout.samples import Sampling
-from grpo_jax.training.start import warmed_state
 
 import grpo_jax
 from grpo_jax import presets
 from grpo_jax.config import resolve
+from grpo_jax.engine.requests import stacked
 from grpo_jax.models import weights
 from grpo_jax.models.packing import Packer
 from grpo_jax.models.source import ModelConfig, open_model
-from grpo_jax.models.transformer import Transformer
+from grpo_jax.rollout.collect import sample_independently
 from grpo_jax.rollout.curriculum import Curriculum
 from grpo_jax.rollout.reward_model import RewardModel
 from grpo_jax.tasks.example import Example
 from grpo_jax.tasks.scoring import Rollouts, TrainerState
 from grpo_jax.training.setup import prepare
+from grpo_jax.training.state import initial_policy
 from tests.models.test_loading import LLAMA3_ROPE
 from tests.support import (
     LLAMA,
-    batches,
     logs,
-    mesh_of,
     packed_logp,
+    records,
     train_tiny,
     varied,
     write_checkpoint,
@@ -63,19 +61,28 @@ def their_logp(name, prompts, group, tokens, temperature=1.0):
     return np.array(rows)
 
 
-def check_sampler_and_trainer(name, prompts):
-    source, mesh = open_model(ModelConfig(name=str(name)), None), mesh_of()
-    model = Transformer(source.architecture)
-    variables = {"params": weights.initial_params(source, mesh, 0)}
-    samples = Sampler(model, mesh, source.tokenizer).sample(
-        variables, prompts, 2, Sampling(12, ignore_stop=True), key=[0]
+def their_batch_logp(name, batch, temperature=1.0):
+    _, prompts, rollouts, _ = batch
+    return rollouts.sampled * their_logp(
+        name, prompts.tokens, rollouts.group, rollouts.tokens, temperature
     )
-    group, mask = np.repeat(np.arange(len(prompts)), 2), np.ones(samples.tokens.shape, bool)
-    packed = Packer(1, 4096, len(group)).pack(prompts, group, samples.tokens, mask)
-    expected = their_logp(name, prompts, group, samples.tokens)
-    scored = packed_logp(model, variables, packed, mask, 1.0)
-    print(f"{name}: largest gap {np.abs([samples.logp - expected, scored - expected]).max():.1e}")
-    np.testing.assert_allclose(samples.logp, expected, rtol=0, atol=1e-3)
+
+
+def check_sampler_and_trainer(name, prompts):
+    model = grpo_jax.load_model(
+        str(name), overrides={"mesh.fsdp": 1, "model.compute_dtype": "float32"}
+    )
+    variables = {"params": weights.initial_params(model.source, model.mesh, 0)}
+    engine, keys = grpo_jax.Engine(model), [[(i, 0), (i, 1)] for i in range(len(prompts))]
+    engine.set_weights(variables)
+    samples = sample_independently(engine, prompts, keys, grpo_jax.Sampling(12, ignore_stop=True))
+    tokens, logp = (stacked(samples, field, 12) for field in ("tokens", "logp"))
+    group, mask = np.repeat(np.arange(len(prompts)), 2), np.ones(tokens.shape, bool)
+    packed = Packer(1, 4096, len(group)).pack(prompts, group, tokens, mask)
+    expected = their_logp(name, prompts, group, tokens)
+    scored = packed_logp(model.network, variables, packed, mask, 1.0)
+    print(f"{name}: largest gap {np.abs([logp - expected, scored - expected]).max():.1e}")
+    np.testing.assert_allclose(logp, expected, rtol=0, atol=1e-3)
     np.testing.assert_allclose(scored, expected, rtol=0, atol=1e-3)
 
 
@@ -106,9 +113,9 @@ def test_the_real_model_matches():
 def check_export(run, folder, step):
     """The weights of `step` sampled the next step's rollouts, so the record holds their logp."""
     assert grpo_jax.export(run, folder, step=step) == step
-    batch = batches(run)[step]
-    theirs = their_logp(folder, batch.prompt_tokens, batch.group, batch.tokens)
-    np.testing.assert_allclose(theirs[batch.mask], batch.old_logp[batch.mask], rtol=0, atol=1e-3)
+    batch = records(run)[step].batch
+    theirs = their_batch_logp(folder, batch)
+    np.testing.assert_allclose(theirs, batch.rollouts.sampler_logp, rtol=0, atol=1e-3)
     return batch, theirs
 
 
@@ -136,8 +143,7 @@ def test_an_exported_model_gives_our_log_probabilities(tmp_path, real, rank):
     run, folder = tmp_path / "run", tmp_path / "exported"
     grpo_jax.train(presets.files(), run, overrides=overrides, examples=examples, rewards=[varied])
     batch, trained = check_export(run, folder, 2)
-    untrained = their_logp(name, batch.prompt_tokens, batch.group, batch.tokens)
-    assert np.abs(trained - untrained)[batch.mask].max() > 0.01
+    assert np.abs(trained - their_batch_logp(name, batch)).max() > 0.01
     tokenizers = [transformers.AutoTokenizer.from_pretrained(path) for path in (folder, name)]
     chats = [t.apply_chat_template([{"role": "user", "content": "Hi"}]) for t in tokenizers]
     assert chats[0] == chats[1]
@@ -149,7 +155,7 @@ def test_a_model_trained_from_random_weights_exports_too(tmp_path):
     train_tiny(tmp_path / "run", {"checkpoint.keep": 3})
     batch, _ = check_export(tmp_path / "run", tmp_path / "exported", 2)
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "exported")
-    assert tokenizer(batch.prompt[0])["input_ids"] == batch.prompt_tokens[0].tolist()
+    assert tokenizer(batch.prompts.text[0])["input_ids"] == batch.prompts.tokens[0].tolist()
 
 
 def test_the_python_example_trains_and_exports_the_real_model(tmp_path):
@@ -207,9 +213,11 @@ def test_smollm2_plays_a_calculator_episode(tmp_path):
     settings = {"model.name": SMOL, "model.compute_dtype": "float32", "task.tools": "calculator"}
     settings |= {"rollout.prompts_per_step": 1, "rollout.group_size": 4, "rollout.temperature": 0.5}
     settings |= {"rollout.max_new_tokens": 60, "eval.every": 0, "mesh.fsdp": 1}
-    setup = prepare(resolve(presets.files(), settings), examples=[row])
-    policy = warmed_state(setup).policy
-    batch, _, _ = setup.collector.collect(policy, 1, 0, Curriculum(setup.config.curriculum, {}))
-    assert any("tool\n391\nassistant" in text for text in batch.text)
-    expected = their_logp(SMOL, batch.prompt_tokens, batch.group, batch.tokens, temperature=0.5)
-    np.testing.assert_allclose(batch.old_logp, expected * batch.sampled, atol=1e-3)
+    config = resolve(presets.files(), settings)
+    model, collector = prepare(config, examples=[row])
+    engine = grpo_jax.Engine(model)
+    engine.set_weights(initial_policy(model))
+    batch, *_ = collector.collect(engine, 1, 0, Curriculum(config.curriculum, {}))
+    assert any("tool\n391\nassistant" in text for text in batch.rollouts.text)
+    expected = their_batch_logp(SMOL, batch, temperature=0.5)
+    np.testing.assert_allclose(batch.rollouts.sampler_logp, expected, atol=1e-3)
