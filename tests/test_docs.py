@@ -15,7 +15,7 @@ from grpo_jax.cli import main, options
 from grpo_jax.tasks import Step
 from grpo_jax.tasks.config import TaskConfig
 from grpo_jax.tasks.loading import load_task
-from grpo_jax.tasks.scoring import Rollouts, TrainerState
+from grpo_jax.tasks.scorer import Replies, TrainerState
 from grpo_jax.user_code import find
 from tests.study import synthetic
 
@@ -125,7 +125,7 @@ def check_rewards(page):
     claims = re.findall(r"^(\w+\(.*\))  # (.*)$", "".join(blocks(page, "python")), re.MULTILINE)
     assert [repr(eval(call, names)) for call, _ in claims] == [said for _, said in claims] != []
     task = small_task(rewards=f"math,{saved(page, 'brevity')}")
-    scores = task.scorer.score(Rollouts([task.train[0]], ["4"], [[7, 1]], TrainerState(0, 1)))
+    scores = task.scorer.score(Replies([task.train[0]], ["4"], [[7, 1]], TrainerState(0, 1)))
     np.testing.assert_allclose(scores.values, [[1, -0.02]])
     assert scores.metrics == {"longest": 2}
 

@@ -279,7 +279,14 @@ def test_a_loss_that_depends_on_the_split_is_named_and_its_settings_raise_no_fal
 
 
 @pytest.mark.parametrize(
-    "settings", [{}, {"model.lora_rank": 2}, {"rollout.staleness": 1}, {"recipe": "ppo"}]
+    "settings",
+    [
+        {},
+        {"model.lora_rank": 2},
+        {"rollout.staleness": 1},
+        {"recipe": "ppo"},
+        {"loss.kl_coef": 0.1},
+    ],
 )
 def test_kl_in_the_reward_is_exactly_zero_while_the_policy_is_the_reference(settings):
     settings = settings | {

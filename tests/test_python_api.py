@@ -48,6 +48,16 @@ def test_evaluate_repeats_the_runs_own_from_the_warm_start_on(tmp_path):
     assert (always["pass@1"], always["samples"]) == (1, 2)
 
 
+def test_evaluate_takes_the_rows_that_came_from_python(tmp_path):
+    rows = [{"prompt": f"{a} {b} ?", "answer": b} for a in "abcd" for b in "abcd"]
+    data = {"examples": rows[:12], "eval_examples": rows[12:], "rewards": ["exact"]}
+    summary = train_tiny(tmp_path, {"task.name": "files", "steps": 2}, **data)
+    found = grpo_jax.evaluate(tmp_path, eval_examples=rows[12:])
+    assert (found["count"], found["pass@1"]) == (4, summary["eval"]["pass@1"])
+    with pytest.raises(UsageError, match="pass eval_examples"):
+        grpo_jax.evaluate(tmp_path)
+
+
 def test_the_warm_starts_loss_is_logged_and_is_the_cross_entropy(tmp_path):
     train_tiny(tmp_path, {"steps": 0})
     lines = logs(tmp_path, "warm_start")
@@ -61,7 +71,7 @@ def test_the_warm_starts_loss_is_logged_and_is_the_cross_entropy(tmp_path):
     prompts = [model.encode(example.prompt) for example in examples]
     logp, _ = support.naive_logp(model.network, policy, prompts, range(8), tokens)
     mask = np.arange(10) < np.array(list(map(len, routes)))[:, None]
-    assert lines[0]["loss"] == pytest.approx(-logp[mask].mean(), rel=1e-4)
+    assert lines[0]["loss"] == pytest.approx(-float(logp[mask].mean()), rel=1e-4)
 
 
 def test_a_sweep_takes_objects_and_goes_on_where_it_stopped(tmp_path, capsys):

@@ -9,7 +9,7 @@ from grpo_jax.objective._arrays import check_choice
 from grpo_jax.objective.kl import KL_ESTIMATORS
 from grpo_jax.objective.named import INPUTS, SURROGATES
 from grpo_jax.objective.ratios import RATIO_LEVELS, SAMPLER_CORRECTIONS
-from grpo_jax.objective.settings import TracedSettings
+from grpo_jax.objective.traced import TracedSettings
 from grpo_jax.settings import Needs, setting
 
 AGGREGATIONS = ("token_mean", "sequence_mean", "constant", "prompt_mean")

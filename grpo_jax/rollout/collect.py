@@ -17,9 +17,8 @@ from grpo_jax.rollout.prompts import Prompt, Renderer
 from grpo_jax.rollout.selection import ShapingConfig, select
 from grpo_jax.rollout.steps import Steps
 from grpo_jax.rollout.trees import TreeConfig, sample_trees
-from grpo_jax.tasks import scoring as task_scoring
 from grpo_jax.tasks.process import StepScorer
-from grpo_jax.tasks.scoring import Scorer, TrainerState
+from grpo_jax.tasks.scorer import Replies, Scorer, TrainerState
 from grpo_jax.tasks.task import Task
 
 # Independent streams of random numbers, from one seed.
@@ -124,7 +123,7 @@ class Collector:
 
         episodes = play.episodes if play else []
         last_turns = zip(episodes or [None] * len(samples), rollouts.text, strict=True)
-        replies = task_scoring.Rollouts(
+        replies = Replies(
             examples,
             [episode.actions[-1] if episode else text for episode, text in last_turns],
             [sample.tokens.tolist() for sample in samples],

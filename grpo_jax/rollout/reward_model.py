@@ -15,7 +15,7 @@ from grpo_jax.models.passes import by_rollout, slot_values
 from grpo_jax.models.source import open_scoring_model, read_json
 from grpo_jax.models.transformer import Transformer, Weights
 from grpo_jax.tasks.example import Example, as_messages
-from grpo_jax.tasks.scoring import Outcome, Rollouts
+from grpo_jax.tasks.scorer import Outcome, Replies
 
 _ROW_TOKENS, _ROW_ROLLOUTS = 2048, 64
 
@@ -38,20 +38,20 @@ class RewardModel:
     def check(self, example: Example) -> None:
         self._encode(example, [])
 
-    def start(self, rollouts: Rollouts) -> Callable[[], Outcome]:
+    def start(self, replies: Replies) -> Callable[[], Outcome]:
         """Reads the head where Transformers does: at the last token that is not padding."""
-        examples = enumerate(rollouts.examples)
-        texts = [self._encode(example, rollouts.replies(row)) for row, example in examples]
+        examples = enumerate(replies.examples)
+        texts = [self._encode(example, replies.messages(row)) for row, example in examples]
         lasts = [np.flatnonzero([i != self._pad for i in ids])[-1:].tolist() for ids in texts]
         return lambda: Outcome([next(iter(scores), None) for scores in self._score(texts, lasts)])
 
-    def score_steps(self, rollouts: Rollouts) -> list[list[float | None]]:
+    def score_steps(self, replies: Replies) -> list[list[float | None]]:
         """Reads the head at each step's last token, in one pass over the rollout."""
         texts, lasts = [], []
-        for row, (example, steps) in enumerate(zip(rollouts.examples, rollouts.steps, strict=True)):
+        for row, (example, steps) in enumerate(zip(replies.examples, replies.steps, strict=True)):
             pieces = [{"role": "assistant", "content": step} for step in steps]
-            if rollouts.episodes and rollouts.episodes[row]:
-                pieces = rollouts.replies(row)
+            if replies.episodes and replies.episodes[row]:
+                pieces = replies.messages(row)
             tokens, ends = self._encode(example, []), []
             contents = [piece["content"] for piece in pieces]
             encoded = self._source.tokenizer.encode(contents, add_special=False)

@@ -11,17 +11,17 @@ from grpo_jax import hosts
 from grpo_jax.records.batch import Rewards, objects
 from grpo_jax.rollout.steps import Steps
 from grpo_jax.tasks.process import StepScorer
-from grpo_jax.tasks.scoring import Rollouts, Scorer
+from grpo_jax.tasks.scorer import Replies, Scorer
 from grpo_jax.tasks.task import Task
 
 
 def score(
-    task: Task, scorer: Scorer, rollouts: Rollouts, size: int, *, twice: bool
+    task: Task, scorer: Scorer, replies: Replies, size: int, *, twice: bool
 ) -> tuple[Rewards, dict[str, float]]:
     """Returns the rewards of groups of `size` rollouts, and what reward functions logged."""
 
     def own_share() -> dict[str, Any]:
-        own = rollouts.take(_own_rows(rollouts, size))
+        own = replies.take(_own_rows(replies, size))
         scores, *again = (scorer.score(own) for _ in range(1 + twice))
         columns, answers = dict(scores.extras), list(own.completions)
         if any(errors := [episode and episode.error for episode in own.episodes]):
@@ -46,7 +46,7 @@ def score(
     def joined(name: str) -> list[Any]:
         return [item for share in shares for item in share[name]]
 
-    asked = rollouts.examples[::size]
+    asked = replies.examples[::size]
     rewards = Rewards(
         components=np.array(joined("rewards"), np.float32),
         weights=scorer.weights(asked).repeat(size, axis=0),
@@ -65,23 +65,23 @@ def score(
 def score_steps(
     scorer: StepScorer,
     steps: Steps,
-    rollouts: Rollouts,
+    replies: Replies,
     turn_ends: Sequence[list[int]],
     size: int,
     real: np.ndarray,
 ) -> np.ndarray:
     """Returns `Rewards.step_rewards`. An episode's steps are its turns."""
-    episodes = rollouts.episodes or [None] * len(real)
+    episodes = replies.episodes or [None] * len(real)
 
     def own_share() -> list[tuple[int, list[int], list[float | None]]]:
         split = {
             row: (turn_ends[row], episode.actions)
             if (episode := episodes[row])
-            else steps.split(rollouts.completion_ids[row])
-            for row in _own_rows(rollouts, size)
+            else steps.split(replies.completion_ids[row])
+            for row in _own_rows(replies, size)
             if not ((episode := episodes[row]) and episode.error)
         }
-        own = dataclasses.replace(rollouts.take(list(split)), steps=[t for _, t in split.values()])
+        own = dataclasses.replace(replies.take(list(split)), steps=[t for _, t in split.values()])
         scores = scorer.score_steps(own) if split else []
         return [(row, split[row][0], list(s)) for row, s in zip(split, scores, strict=True)]
 
@@ -92,6 +92,6 @@ def score_steps(
     return rewards
 
 
-def _own_rows(rollouts: Rollouts, size: int) -> range:
-    own = hosts.share(len(rollouts.examples) // size)
+def _own_rows(replies: Replies, size: int) -> range:
+    own = hosts.share(len(replies.examples) // size)
     return range(own.start * size, own.stop * size)

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from grpo_jax import objective
-from grpo_jax.objective.settings import TracedSettings
+from grpo_jax.objective.traced import TracedSettings
 from grpo_jax.records.batch import ACCEPTED, FLAT, SURPLUS, Batch, Selection
 from grpo_jax.rollout.config import RolloutConfig
 from grpo_jax.rollout.episodes import PLAYED

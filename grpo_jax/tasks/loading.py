@@ -13,7 +13,7 @@ from grpo_jax.tasks import arithmetic, columns, files, generator, gym, maze, rew
 from grpo_jax.tasks.config import MODEL_PREFIX, TaskConfig, split_list, split_weights
 from grpo_jax.tasks.readers.table import Row
 from grpo_jax.tasks.reward_function import RewardFunction
-from grpo_jax.tasks.scoring import Reward, Scorer
+from grpo_jax.tasks.scorer import Reward, Scorer
 from grpo_jax.tasks.source import Source, Split
 from grpo_jax.tasks.stages import load_environment, load_stage
 from grpo_jax.tasks.task import Task

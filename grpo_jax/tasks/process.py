@@ -9,7 +9,7 @@ from grpo_jax.tasks.config import MODEL_PREFIX
 from grpo_jax.tasks.environment import Episode
 from grpo_jax.tasks.example import Example
 from grpo_jax.tasks.reward_function import RewardFunction
-from grpo_jax.tasks.scoring import Rollouts
+from grpo_jax.tasks.scorer import Replies
 
 StepScores = Sequence[Sequence[float | None]]
 
@@ -20,7 +20,7 @@ class StepScorer(Protocol):
     def check(self, example: Example) -> None:
         """Raises `UsageError` if examples like this one cannot be scored."""
 
-    def score_steps(self, rollouts: Rollouts) -> StepScores:
+    def score_steps(self, replies: Replies) -> StepScores:
         """Returns a score, or None, for each of `rollouts.steps`."""
 
 
@@ -45,13 +45,13 @@ class _StepFunction(RewardFunction):
 
     inputs = (*RewardFunction.inputs, "steps")
 
-    def score_steps(self, rollouts: Rollouts) -> StepScores:
-        scores: Sequence[Any] = self.start(rollouts)().values
+    def score_steps(self, replies: Replies) -> StepScores:
+        scores: Sequence[Any] = self.start(replies)().values
         return scores
 
-    def _values(self, returned: Any, rollouts: Rollouts) -> Sequence[Any]:
-        lists = self._listed(returned, rollouts.examples, "completions")
+    def _values(self, returned: Any, replies: Replies) -> Sequence[Any]:
+        lists = self._listed(returned, replies.examples, "completions")
         return [
             self._numbers(scores, [example] * len(steps), "steps")
-            for scores, example, steps in zip(lists, rollouts.examples, rollouts.steps, strict=True)
+            for scores, example, steps in zip(lists, replies.examples, replies.steps, strict=True)
         ]

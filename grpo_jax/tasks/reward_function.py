@@ -17,7 +17,7 @@ from grpo_jax.tasks.calls import settle
 from grpo_jax.tasks.environment import Episode
 from grpo_jax.tasks.example import Example, digest
 from grpo_jax.tasks.rewards import DEPENDS_ON
-from grpo_jax.tasks.scoring import Outcome, Rollouts, TrainerState
+from grpo_jax.tasks.scorer import Outcome, Replies, TrainerState
 from grpo_jax.user_code import describe_error, function_name, label
 
 _TRL = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
@@ -40,34 +40,34 @@ class RewardFunction:
     def check(self, example: Example) -> None:
         columns.check_inputs(self.function, self.inputs, example)
         if self.function.built_in:  # a user's may cost money, or count its calls
-            self.start(Rollouts([example], [""], [[]], TrainerState(0, 1), [None], [[]]))()
+            self.start(Replies([example], [""], [[]], TrainerState(0, 1), [None], [[]]))()
 
-    def start(self, rollouts: Rollouts) -> Callable[[], Outcome]:
+    def start(self, replies: Replies) -> Callable[[], Outcome]:
         outcome = Outcome()
         # A built-in is not async, so it is called once those that are have started.
-        fetch = None if self.function.built_in else self._call(rollouts, outcome)
+        fetch = None if self.function.built_in else self._call(replies, outcome)
 
         def wait() -> Outcome:
-            returned, error = (fetch or self._call(rollouts, outcome))()
+            returned, error = (fetch or self._call(replies, outcome))()
             if error is not None:
-                culprit = self._culprit(rollouts, type(error))
+                culprit = self._culprit(replies, type(error))
                 problem = describe_error(error).removeprefix("UsageError: ").rstrip(".")
                 raise self._fault(f"raised {problem}", culprit) from error
-            outcome.values = self._values(returned, rollouts)
+            outcome.values = self._values(returned, replies)
             for name, values in outcome.extras.items():
-                if len(values) != len(rollouts.examples):
-                    counts = f"{len(values)} values for {len(rollouts.examples)} completions"
-                    raise self._fault(f"gave log_extra({name!r}) {counts}", rollouts.examples)
+                if len(values) != len(replies.examples):
+                    counts = f"{len(values)} values for {len(replies.examples)} completions"
+                    raise self._fault(f"gave log_extra({name!r}) {counts}", replies.examples)
             return outcome
 
         return wait
 
     def _call(
-        self, rollouts: Rollouts, outcome: Outcome
+        self, replies: Replies, outcome: Outcome
     ) -> Callable[[], tuple[Any, BaseException | None]]:
         """Calls the function. The result waits for what it returned or raised."""
         try:
-            returned = columns.call(self.function, _offered(self.function, rollouts, outcome))
+            returned = columns.call(self.function, _offered(self.function, replies, outcome))
         except (Exception, SystemExit) as error:
             failure = None, error
             return lambda: failure
@@ -75,21 +75,21 @@ class RewardFunction:
             return settle(returned)
         return lambda: (returned, None)
 
-    def _culprit(self, rollouts: Rollouts, kind: type[BaseException]) -> Sequence[Example]:
+    def _culprit(self, replies: Replies, kind: type[BaseException]) -> Sequence[Example]:
         """Narrows a failure down to one prompt, by calling again on halves of the batch."""
-        while len(prompts := list(dict.fromkeys(e.id for e in rollouts.examples))) > 1:
+        while len(prompts := list(dict.fromkeys(e.id for e in replies.examples))) > 1:
             middle = len(prompts) // 2
             for half in (set(prompts[:middle]), set(prompts[middle:])):
-                part = rollouts.take([i for i, e in enumerate(rollouts.examples) if e.id in half])
+                part = replies.take([i for i, e in enumerate(replies.examples) if e.id in half])
                 if type(self._call(part, Outcome())()[1]) is kind:
-                    rollouts = part
+                    replies = part
                     break
             else:
                 break
-        return rollouts.examples
+        return replies.examples
 
-    def _values(self, returned: Any, rollouts: Rollouts) -> Sequence[Any]:
-        return self._numbers(returned, rollouts.examples, "completions")
+    def _values(self, returned: Any, replies: Replies) -> Sequence[Any]:
+        return self._numbers(returned, replies.examples, "completions")
 
     def _listed(self, returned: Any, examples: Sequence[Example], noun: str) -> Sequence[Any]:
         values = returned.tolist() if hasattr(returned, "tolist") else returned
@@ -125,10 +125,10 @@ class RewardFunction:
 
 
 def _offered(
-    function: Function, rollouts: Rollouts, outcome: Outcome
+    function: Function, replies: Replies, outcome: Outcome
 ) -> dict[str, Callable[[], Any]]:
     """How to make each input. They are copies, so that a function may change them."""
-    examples, texts = rollouts.examples, rollouts.completions
+    examples, texts = replies.examples, replies.completions
 
     def column(name: str) -> list[Any]:
         return [columns.copied(example.columns.get(name)) for example in examples]
@@ -152,18 +152,18 @@ def _offered(
     for name in plain.keys() & function.inputs:
         if function.built_in or name not in offered:
             offered[name] = plain[name]
-    if rollouts.steps:
-        offered["steps"] = lambda: list(map(list, rollouts.steps))
-    if rollouts.episodes:
-        offered["episodes"] = lambda: [e and _copied_episode(e) for e in rollouts.episodes]
+    if replies.steps:
+        offered["steps"] = lambda: list(map(list, replies.steps))
+    if replies.episodes:
+        offered["episodes"] = lambda: [e and _copied_episode(e) for e in replies.episodes]
     return offered | {
         "prompts": lambda: [columns.copied(example.prompt) for example in examples],
         "completions": lambda: [
-            text if isinstance(examples[row].prompt, str) else rollouts.replies(row)
+            text if isinstance(examples[row].prompt, str) else replies.messages(row)
             for row, text in enumerate(texts)
         ],
-        "completion_ids": lambda: list(map(list, rollouts.completion_ids)),
-        "trainer_state": lambda: rollouts.state,
+        "completion_ids": lambda: list(map(list, replies.completion_ids)),
+        "trainer_state": lambda: replies.state,
         "log_metric": lambda: log_metric,
         "log_extra": lambda: log_extra,
     }

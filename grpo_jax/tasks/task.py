@@ -8,7 +8,7 @@ import numpy as np
 
 from grpo_jax.tasks.environment import Stage
 from grpo_jax.tasks.example import Example, concatenate, digest
-from grpo_jax.tasks.scoring import Scorer
+from grpo_jax.tasks.scorer import Scorer
 from grpo_jax.tasks.source import Source
 
 

@@ -89,7 +89,10 @@ class AdvantageConfig(Settings):
     @functools.cached_property
     def function(self) -> Function:
         return functions.load(
-            *("advantage.estimator", self.estimator, ESTIMATORS, ESTIMATOR_INPUTS),
+            "advantage.estimator",
+            self.estimator,
+            ESTIMATORS,
+            ESTIMATOR_INPUTS,
             settings=_values(self, self.OFFERED),
             options=self.options,
         )
@@ -122,14 +125,19 @@ class TrainerLossConfig(LossConfig):
     @functools.cached_property
     def functions(self) -> list[Function]:
         surrogate = functions.load(
-            *("loss.surrogate", str(self.surrogate), named.SURROGATES, named.INPUTS),
+            "loss.surrogate",
+            str(self.surrogate),
+            named.SURROGATES,
+            named.INPUTS,
             settings=_values(self, self.OFFERED),
             options=self.options,
         )
         if not self.function:
             return [surrogate]
-        own = "loss.function", self.function, dict[str, Any](), LOSS_INPUTS
-        return [surrogate, functions.load(*own, options=self.options, positional=5)]
+        own = functions.load(
+            "loss.function", self.function, {}, LOSS_INPUTS, options=self.options, positional=5
+        )
+        return [surrogate, own]
 
 
 @dataclasses.dataclass(frozen=True)

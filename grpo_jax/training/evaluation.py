@@ -1,17 +1,17 @@
 """Held-out evaluation: unbiased pass@k and majority vote, overall and by slice."""
 
 import collections
-import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from grpo_jax.engine.engine import Engine
+from grpo_jax.objective import theory
 from grpo_jax.records.batch import Batch
 from grpo_jax.rollout.collect import Collector
 from grpo_jax.tasks.example import Example
-from grpo_jax.tasks.scoring import Scorer
+from grpo_jax.tasks.scorer import Scorer
 from grpo_jax.training.config import EvalConfig
 
 ROLLOUTS_AT_ONCE = 8192  # bounds the host's memory
@@ -94,11 +94,7 @@ def majority_vote(answers: Sequence[str | None], right: Sequence[bool]) -> float
 def _by_prompt(batch: Batch, config: EvalConfig) -> dict[str, np.ndarray]:
     n, rollouts, rewards = config.samples, batch.rollouts, batch.rewards
     right = (rewards.score >= config.success).reshape(-1, n)
-    table = {}
-    for k in config.sizes():
-        # One minus the chance that k of the n rollouts, drawn without replacement, all fail.
-        by_successes = np.array([1 - math.comb(n - c, k) / math.comb(n, k) for c in range(n + 1)])
-        table[f"pass@{k}"] = by_successes[right.sum(axis=1)]
+    table = {f"pass@{k}": theory.pass_at_k(n, right.sum(axis=1), k) for k in config.sizes()}
     rows = list(zip(rewards.answer.reshape(-1, n).tolist(), right.tolist(), strict=True))
     table["maj@1"] = table["pass@1"]
     for k in config.sizes()[1:]:

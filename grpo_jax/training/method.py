@@ -62,7 +62,11 @@ def made_up_batch(
     numbers = real * rng.random(real.shape, np.float32)
     nothing, zeros = records.objects([None] * len(rows)), np.zeros(len(rows), np.int32)
     rollouts = records.Rollouts(
-        *(rows // size, zeros, nothing, (real * (rows % size)[:, None]).astype(np.int32), length),
+        group=rows // size,
+        round=zeros,
+        text=nothing,
+        tokens=(real * (rows % size)[:, None]).astype(np.int32),
+        length=length,
         finish=np.where(length == span, "length", "stop").astype(object),
         sampler_logp=-numbers,
         entropy=numbers[:, 0],

@@ -131,10 +131,18 @@ def run_training(
             with memory_errors():
                 now = now or _started(config, model, collector, method, after_warm_step)
                 report("running")
-                Trainer(
-                    *(config, collector, Engine(model), method.estimator, now),
-                    *(journal, checkpoints, document["schedule_steps"], check_interrupt),
-                ).train(title, callbacks)
+                trainer = Trainer(
+                    config,
+                    collector,
+                    Engine(model),
+                    method.estimator,
+                    now,
+                    journal,
+                    checkpoints,
+                    document["schedule_steps"],
+                    check_interrupt,
+                )
+                trainer.train(title, callbacks)
             journal.flush()
             checkpoints.close()
         except BaseException as error:

@@ -92,8 +92,16 @@ def make_collector(config: RunConfig, task: Task, source: ModelSource) -> Collec
             "be a single step. Change it, or set rollout.step_tokens"
         )
     return Collector(
-        *(task, renderer, rollout, config.shaping, config.episode, config.tree),
-        *(steps, step_scorer, config.seed, config.steps),
+        task,
+        renderer,
+        rollout,
+        config.shaping,
+        config.episode,
+        config.tree,
+        steps,
+        step_scorer,
+        seed=config.seed,
+        max_steps=config.steps,
         keeps_entropy="entropy" in config.advantage.function.inputs,
     )
 

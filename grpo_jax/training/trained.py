@@ -11,7 +11,7 @@ from typing import Any
 import safetensors
 from jax.sharding import Mesh
 
-from grpo_jax import runtime
+from grpo_jax import functions, runtime, terminal
 from grpo_jax.config import from_flat, typed
 from grpo_jax.engine.engine import Engine
 from grpo_jax.errors import UsageError
@@ -24,6 +24,7 @@ from grpo_jax.records import files
 from grpo_jax.records.run import RunDirectory
 from grpo_jax.rollout.collect import EVALUATION, Collector
 from grpo_jax.settings import flatten
+from grpo_jax.tasks.rewards import BUILT_IN
 from grpo_jax.training import evaluation
 from grpo_jax.training.checkpoints import Checkpoints, location, saved_steps
 from grpo_jax.training.config import RunConfig
@@ -109,7 +110,8 @@ def open_checkpoint(
         values |= {"task.validation_size": None, "task.eval_size": None}
         values |= {"task.demonstration_column": ""}
         # Rows have another default reward than the run's task may have had.
-        values["task.rewards"] = values["task.rewards"] or next(iter(document["code"]["rewards"]))
+        default = next(iter(document["code"]["rewards"]))
+        values["task.rewards"] = values["task.rewards"] or (default if default in BUILT_IN else "")
     elif trained.task.kind == "files" and not (trained.task.train_file or trained.task.mix):
         raise UsageError(
             f"{directory.path} was given its rows from Python: pass eval_examples, or give "
@@ -124,6 +126,19 @@ def open_checkpoint(
     source = _source(trained, document)
     data = {"examples": rows, "eval_examples": rows}
     task = open_task(config, hold_out=held_out or config.eval.every > 0, **data)
+    asked = [key.removeprefix("task.options.") for key in overrides if "task.options." in key]
+    functions.all_options("task", config.task.functions, asked)
+    if (
+        trained.eval.every
+        and rows is None
+        and not any(key.startswith("task.") for key in overrides)
+    ):
+        then = document["fingerprints"]["data"], list(document["code"]["eval_rewards"])
+        if (task.fingerprint, list(task.eval_scorer.names)) != then:
+            terminal.say(
+                "warning: the prompts or rewards are not those that the run was evaluated on. If "
+                "they came from Python, pass them again as eval_examples and rewards"
+            )
     collector = make_collector(config, task, source)
     model = make_model(config, source, make_mesh(config.mesh))
     model = dataclasses.replace(model, seed=trained.seed)  # of the weights, whatever samples

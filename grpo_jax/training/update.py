@@ -53,6 +53,8 @@ def update(
     def figures() -> dict[str, Any]:
         line = summarize(outcomes) | {"updates": len(outcomes)}
         line.pop("nll", None)  # of the rollouts that happened to be computed
+        if config.update.old_policy == "recorded":  # the trainer's own were never computed
+            line["sampler_gap"] = None
         return line | ({"value_loss": summarize(of_critic)["loss"]} if critic else {})
 
     return figures

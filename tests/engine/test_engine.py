@@ -185,3 +185,8 @@ def test_requests_wait_for_weights():
         engine.run()
     engine.set_weights(WEIGHTS)
     assert_same(drained(engine), sample(Sampling(10)))
+
+
+def test_keys_that_differ_only_by_zeros_have_their_own_random_numbers():
+    drawn = wave._uniforms([(5,), (0, 5), (0, 0, 5), (0, 0, 0, 0, 5), (0, 0, 0, 0, 0, 5)], 4)
+    assert len(np.unique(drawn)) == drawn.size

@@ -20,7 +20,7 @@ from grpo_jax.rollout.collect import sample_independently
 from grpo_jax.rollout.curriculum import Curriculum
 from grpo_jax.rollout.reward_model import RewardModel
 from grpo_jax.tasks.example import Example
-from grpo_jax.tasks.scoring import Rollouts, TrainerState
+from grpo_jax.tasks.scorer import Replies, TrainerState
 from grpo_jax.training.setup import prepare
 from grpo_jax.training.state import initial_policy
 from tests.models.test_loading import LLAMA3_ROPE
@@ -189,7 +189,7 @@ def test_a_reward_model_scores_as_in_transformers(tmp_path, kind, labels):
 
     steps = [["one\n", "two\n", "3"], ["one\n", "four"]]
     texts, start = ["".join(each) for each in steps], "<s><user>Count.</s><assistant>"
-    rollouts = Rollouts([Example("", "Count.")] * 2, texts, [[], []], TrainerState(0, 1), (), steps)
+    rollouts = Replies([Example("", "Count.")] * 2, texts, [[], []], TrainerState(0, 1), (), steps)
     ours = RewardModel(str(tmp_path), "float32")
     if kind == "Sequence":
         expected = [float(logits(f"{start}{text}</s>")) for text in texts]

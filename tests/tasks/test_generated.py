@@ -8,7 +8,7 @@ from grpo_jax.errors import UsageError
 from grpo_jax.tasks import maze
 from grpo_jax.tasks.config import TaskConfig
 from grpo_jax.tasks.loading import load_task
-from grpo_jax.tasks.scoring import Rollouts, TrainerState
+from grpo_jax.tasks.scorer import Replies, TrainerState
 
 #  S · ·
 #      ·
@@ -23,7 +23,7 @@ def load(name, hold_out=True, **settings):
 def score(task, examples, completions):
     ids = [[]] * len(examples)
     return (
-        task.scorer.score(Rollouts(examples, completions, ids, TrainerState(0, 1)))
+        task.scorer.score(Replies(examples, completions, ids, TrainerState(0, 1)))
         .values[:, 0]
         .tolist()
     )

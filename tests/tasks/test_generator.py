@@ -7,7 +7,7 @@ import pytest
 from grpo_jax.errors import UsageError
 from grpo_jax.tasks.config import TaskConfig
 from grpo_jax.tasks.loading import load_task
-from grpo_jax.tasks.scoring import Rollouts, TrainerState
+from grpo_jax.tasks.scorer import Replies, TrainerState
 from grpo_jax.user_code import name_of
 
 
@@ -26,7 +26,7 @@ def load(function, hold_out=True, **settings):
 
 
 def score(task, example, *completions):
-    rollouts = Rollouts([example] * len(completions), completions, [], TrainerState(0, 1))
+    rollouts = Replies([example] * len(completions), completions, [], TrainerState(0, 1))
     return task.scorer.score(rollouts).values[:, 0].tolist()
 
 

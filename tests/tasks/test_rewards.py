@@ -12,7 +12,7 @@ from grpo_jax.functions import all_options
 from grpo_jax.tasks import rewards
 from grpo_jax.tasks.config import TaskConfig
 from grpo_jax.tasks.loading import load_task
-from grpo_jax.tasks.scoring import Rollouts, TrainerState
+from grpo_jax.tasks.scorer import Replies, TrainerState
 from grpo_jax.user_code import name_of
 
 CHAT = [{"role": "user", "content": "Three?"}]
@@ -32,7 +32,7 @@ def load(*rewards, **settings):
 def score(*rewards, completions=("1", "x", "3", "4"), **settings):
     task = load(*rewards, **settings)
     ids = [[7, 0], [8, 0], [9, 0], [6]]
-    return task.scorer.score(Rollouts(task.train[:], list(completions), ids, TrainerState(5, 20)))
+    return task.scorer.score(Replies(task.train[:], list(completions), ids, TrainerState(5, 20)))
 
 
 def test_a_function_gets_the_keywords_of_trl():
@@ -202,7 +202,7 @@ def test_a_column_keeps_a_name_that_is_also_one_of_our_inputs():
 
     rows = [{"prompt": "One?", "answer": "1", "reference_answers": 7}]
     task = load_task(TaskConfig(rewards=f"math,{name_of(own)}"), hold_out=False, examples=rows)
-    scores = task.scorer.score(Rollouts(task.train[:], ["1"], [[0]], TrainerState(0, 1)))
+    scores = task.scorer.score(Replies(task.train[:], ["1"], [[0]], TrainerState(0, 1)))
     assert scores.values.tolist() == [[1, 7]]
 
 
@@ -237,7 +237,7 @@ class TestOptions:
         config = TaskConfig(mix=mix, rewards=name_of(flat), options={"bonus": 1})
         assert recorded(config) == {"bonus": 1}
         task = load_task(config, hold_out=False)
-        rollouts = Rollouts(task.draw(0, 0, 2), ["", ""], [[], []], TrainerState(0, 1))
+        rollouts = Replies(task.draw(0, 0, 2), ["", ""], [[], []], TrainerState(0, 1))
         assert task.scorer.score(rollouts).values[:, 0].tolist() == [3, 1]
 
     def test_an_unknown_one_in_a_mix_is_refused(self):

@@ -13,7 +13,7 @@ import pytest
 from grpo_jax.errors import UsageError
 from grpo_jax.tasks.config import TaskConfig
 from grpo_jax.tasks.loading import load_task
-from grpo_jax.tasks.scoring import Rollouts, TrainerState
+from grpo_jax.tasks.scorer import Replies, TrainerState
 
 ROWS = [{"prompt": f"Double {n}.", "answer": 2 * n} for n in range(100)]
 
@@ -130,7 +130,7 @@ def test_a_task_in_a_mix_sees_all_its_examples_before_repeating(mix):
 def test_each_task_of_a_mix_has_its_own_rewards(mix):
     examples = mix.test[::5]
     scores = mix.scorer.score(
-        Rollouts(examples, [e.answer for e in examples], [[]] * 3, TrainerState(0, 1))
+        Replies(examples, [e.answer for e in examples], [[]] * 3, TrainerState(0, 1))
     )
     assert mix.scorer.names == ("maze", "math", "format")
     nan = np.nan

@@ -10,7 +10,7 @@ import pytest
 from grpo_jax.errors import UsageError
 from grpo_jax.tasks.config import TaskConfig
 from grpo_jax.tasks.loading import load_task
-from grpo_jax.tasks.scoring import Rollouts, TrainerState
+from grpo_jax.tasks.scorer import Replies, TrainerState
 
 ANSWERS = {"train": ["3", "4", "5", "6"], "test": ["1,200", "-10"]}
 
@@ -51,7 +51,7 @@ def test_gsm8k_keeps_commas_and_signs_and_its_solutions_pass(folder, capsys):
     }
     examples = [*task.train, *task.test]
     solutions = [example.demonstration for example in examples]
-    scores = task.scorer.score(Rollouts(examples, solutions, [[]] * 6, TrainerState(0, 1)))
+    scores = task.scorer.score(Replies(examples, solutions, [[]] * 6, TrainerState(0, 1)))
     assert scores.values.tolist() == [[1]] * 6
     assert not capsys.readouterr().out
 

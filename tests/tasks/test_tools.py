@@ -17,7 +17,7 @@ from grpo_jax.tasks.config import TaskConfig
 from grpo_jax.tasks.example import Example
 from grpo_jax.tasks.loading import load_task
 from grpo_jax.tasks.process import load_step_scorer
-from grpo_jax.tasks.scoring import Rollouts, TrainerState
+from grpo_jax.tasks.scorer import Replies, TrainerState
 from grpo_jax.user_code import name_of
 
 # Open sides of a 2×2 maze whose path is: right, down.
@@ -157,7 +157,7 @@ def test_the_maze_answers_each_move_with_its_cell():
     ],
 )
 def test_maze_steps_score_up_to_the_first_mistake(steps, scores):
-    rollouts = Rollouts([MAZE], [""], [[]], TrainerState(0, 1), steps=[steps])
+    rollouts = Replies([MAZE], [""], [[]], TrainerState(0, 1), steps=[steps])
     scores = pytest.approx([math.nan if s is None else s for s in scores], nan_ok=True)
     assert load_step_scorer("maze", None).score_steps(rollouts) == [scores]
 

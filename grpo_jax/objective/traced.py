@@ -62,4 +62,7 @@ class TracedSettings(Settings):
 def _is_traced(field: dataclasses.Field[Any], value: Any) -> bool:
     if isinstance(value, float):
         return not (field.metadata["zero_is_off"] and value == 0)
-    return isinstance(value, jax.core.Tracer | jax.tree_util.Partial)
+    # A function that is itself a pytree carries its options as leaves.
+    return isinstance(value, jax.core.Tracer) or (
+        callable(value) and not jax.tree_util.all_leaves([value])
+    )

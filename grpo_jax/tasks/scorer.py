@@ -20,13 +20,13 @@ class TrainerState:
 
 
 @dataclasses.dataclass(frozen=True)
-class Rollouts:
+class Replies:
     """Completions, with the example of each.
 
     Attributes:
       completions: Text without the prompt or the stop token; of an episode, the model's last turn.
       completion_ids: With the stop token.
-      episodes: Empty, unless some of the rollouts are episodes.
+      episodes: Empty, unless some of the replies are episodes.
       steps: For a step scorer, the text of each rollout's steps.
     """
 
@@ -37,12 +37,12 @@ class Rollouts:
     episodes: Sequence[Episode | None] = ()
     steps: Sequence[Sequence[str]] = ()
 
-    def take(self, rows: Sequence[int]) -> "Rollouts":
+    def take(self, rows: Sequence[int]) -> "Replies":
         lists = {name: values for name, values in vars(self).items() if name != "state" and values}
         taken: dict[str, Any] = {name: [v[row] for row in rows] for name, v in lists.items()}
         return dataclasses.replace(self, **taken)
 
-    def replies(self, row: int) -> list[dict[str, str]]:
+    def messages(self, row: int) -> list[dict[str, str]]:
         """All that follows a rollout's prompt, as new chat messages."""
         if self.episodes and (episode := self.episodes[row]):
             return list(map(dict, episode.messages))
@@ -67,7 +67,7 @@ class Reward(Protocol):
     def check(self, example: Example) -> None:
         """Raises `UsageError` if examples like this one cannot be scored."""
 
-    def start(self, rollouts: Rollouts) -> Callable[[], Outcome]:
+    def start(self, replies: Replies) -> Callable[[], Outcome]:
         """Begins scoring, and returns a function that waits for the outcome."""
 
 
@@ -121,16 +121,16 @@ class Scorer:
         """Returns the column of each example's first component, which differs across a mix."""
         return np.array([next(iter(self._rewards[example.task])) for example in examples], int)
 
-    def score(self, rollouts: Rollouts) -> Scores:
+    def score(self, replies: Replies) -> Scores:
         """Scores each completion. An episode that ended in an error stays unscored."""
-        examples, episodes = rollouts.examples, rollouts.episodes
+        examples, episodes = replies.examples, replies.episodes
         failed = {row for row, episode in enumerate(episodes) if episode and episode.error}
         pending = []
         for task in dict.fromkeys(example.task for example in examples):
             rows = [row for row, example in enumerate(examples) if example.task == task]
             if not (rows := [row for row in rows if row not in failed]):
                 continue
-            own = rollouts if len(rows) == len(examples) else rollouts.take(rows)
+            own = replies if len(rows) == len(examples) else replies.take(rows)
             pending += [(rows, k, r.start(own)) for k, r in self._rewards[task].items()]
 
         values = np.full((len(examples), len(self.names)), np.nan)
