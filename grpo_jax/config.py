@@ -29,6 +29,8 @@ class _Section(ConfigDict):
             self._fields[key] = value
         elif key == "options":
             self._fields[key] = _Options(value)
+        elif type(value) is ConfigDict:
+            super().__setitem__(key, _Section(value))
         else:
             super().__setitem__(key, value)
         self._written.add(key)

@@ -27,6 +27,7 @@ def test_the_order_is_preset_then_recipe_then_config_then_flags():
     "write",
     [
         lambda c: setattr(c.loss, "kl_coef", 0.0),
+        lambda c: setattr(c, "loss", ConfigDict({"kl_coef": 0.0})),
         lambda c: c.update({"loss": {"kl_coef": 0.0}}),
         lambda c: c.update_from_flattened_dict({"loss.kl_coef": 0.0}),
     ],

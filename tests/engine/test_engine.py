@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from grpo_jax import Sampling, UsageError
-from grpo_jax.engine import decoding
+from grpo_jax.engine import decoding, wave
 from grpo_jax.engine.requests import stacked
 from grpo_jax.models import weights
 from tests.engine.sampling import (
