@@ -1,16 +1,26 @@
-"""Every test runs on four simulated CPU devices, with libraries' cloud look-ups turned off."""
+"""Tests run on four simulated CPU devices, with libraries' cloud look-ups turned off.
+
+With JAX_PLATFORMS=cuda they run on the GPUs, and those that need more devices are skipped.
+"""
 
 import atexit
 import os
+import re
 import shutil
 import tempfile
 
+import pytest
 from hypothesis import settings
 
 from grpo_jax import runtime
+from grpo_jax.errors import UsageError
 
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
+if os.environ["JAX_PLATFORMS"] != "cpu":
+    # Workers share the GPU. Tests that compare runs bit for bit need the same kernels each time.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    os.environ.setdefault("XLA_FLAGS", "--xla_gpu_deterministic_ops=true")
 os.environ.update(
     TPU_SKIP_MDS_QUERY="1", NO_GCE_CHECK="true", HF_HUB_DISABLE_TELEMETRY="1", WANDB_MODE="offline"
 )
@@ -24,3 +34,18 @@ runtime.tune_compiler()  # as the commands do, whose results tests compare bit f
 
 settings.register_profile("quick", derandomize=True, max_examples=25, deadline=None, database=None)
 settings.load_profile("quick")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("four_cpus") and os.environ["JAX_PLATFORMS"] != "cpu":
+        pytest.skip("needs the four CPU devices")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    try:
+        return (yield)
+    except UsageError as error:
+        if re.search(r"does not fit the [123] available device", str(error)):
+            pytest.skip("needs four devices")
+        raise

@@ -12,6 +12,8 @@ from numpy.testing import assert_allclose
 from grpo_jax import LossConfig, objective, pmapped, policy_loss
 from grpo_jax.objective.config import AGGREGATIONS
 
+pytestmark = pytest.mark.four_cpus
+
 RNG = np.random.default_rng(0)
 MASK = np.arange(5) < np.array([[5, 5, 4], [1, 2, 1], [0, 0, 0], [3, 5, 0]])[..., None]
 BATCH = {

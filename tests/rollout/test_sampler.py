@@ -50,6 +50,7 @@ def test_cached_log_probabilities_equal_a_whole_forward_pass(sampling):
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 2e-5), ("bfloat16", 0.02)])
+@pytest.mark.four_cpus
 def test_unstacked_layers_sample_as_stacked_ones(monkeypatch, dtype, tolerance):
     model = MODEL.clone(dtype=dtype)
     stacked = sample(Sampling(10), model=model)
@@ -75,6 +76,7 @@ def test_a_rollout_ends_with_its_first_stop_id_or_at_the_cap():
         assert tokens.tolist() == whole[:length] + [0] * (10 - length)
 
 
+@pytest.mark.four_cpus
 def test_dropping_finished_rows_changes_no_rollout(monkeypatch):
     narrowed = []
     narrow = decoding.narrow

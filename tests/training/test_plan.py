@@ -94,6 +94,7 @@ def test_update_memory_is_linear_in_length():
     assert temporaries(4000) <= 10 * temporaries(400)
 
 
+@pytest.mark.four_cpus
 def test_weights_stay_in_their_shards():
     a = dataclasses.replace(SMALL, vocab_size=8192, width=512, kv_heads=4)
     short = {"prompt.max_tokens": 8, "rollout.max_new_tokens": 16, "loss.kl_coef": 0}
