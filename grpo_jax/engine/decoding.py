@@ -153,7 +153,11 @@ def decode(
             positions = jnp.broadcast_to(wave.prompt_length[:, None] + at, token.shape)
             context = cache_attention.Context(wave.prompt_cache, wave.prompt_length, wave.cache, at)
             attend = functools.partial(
-                cache_attention.attend, context=context, dtype=model.dtype, mesh=mesh
+                cache_attention.attend,
+                context=context,
+                kernel=model.attention,
+                dtype=model.dtype,
+                mesh=mesh,
             )
             return forward(model, weights, token, positions, attend)
 
@@ -161,7 +165,10 @@ def decode(
             nothing = jnp.zeros_like(wave.cache[0][..., 0, :])
             return rows.hidden, (nothing, nothing)
 
-        hidden, new = jax.lax.cond((wave.step + 1 < span) & ~rows.done.all(), feed, skip)
+        if placement.platform(mesh) == "gpu":
+            hidden, new = feed()  # a branch would make the GPU wait for the host at every token
+        else:
+            hidden, new = jax.lax.cond((wave.step + 1 < span) & ~rows.done.all(), feed, skip)
         # A row that is done writes too, in a place that it writes again before it reads it.
         cache = jax.tree.map(functools.partial(cache_attention.written, at=at), wave.cache, new)
         rows = rows._replace(hidden=hidden)

@@ -60,26 +60,35 @@ class Plan(NamedTuple):
 
 def plan(positions: jax.Array, end: jax.Array, max_depth: int) -> Plan:
     """Lists each block's keys, given tokens' depths[R, L], which are all below `max_depth`."""
-    rows, length = positions.shape
     shallow = max_depth <= BLOCK
     block = BLOCK // (4 if shallow else 2 if max_depth <= 32 * BLOCK else 1)
     chunk = block + -(-max_depth // 8) * 8 if shallow else 2 * BLOCK
     slots = -(-(block + max_depth) // chunk) * chunk
-    index = jnp.arange(length)
-    own = index.reshape(-1, block)
+    keys, ends = block_keys(positions, end, block, slots)
+
+    def chunked(x: jax.Array) -> jax.Array:
+        return jnp.moveaxis(x.reshape(*x.shape[:2], -1, chunk), 2, 0)
+
+    used = (block + positions[:, ::block].max() + chunk - 1) // chunk
+    return Plan(chunked(keys), chunked(ends), used)
+
+
+def block_keys(
+    positions: jax.Array, end: jax.Array, block: int, slots: int
+) -> tuple[jax.Array, jax.Array]:
+    """The tokens[R, n, slots] that each block can see: its own, then its first one's ancestors.
+
+    Also returns their subtrees' ends, which are 0 in unused slots.
+    """
+    index = jnp.arange(positions.shape[1])
 
     def keys_of(depth: jax.Array, end: jax.Array, own: jax.Array) -> jax.Array:
         slot = jnp.where((index < own[0]) & (end > own[0]), block + depth, slots)
         return jnp.full(slots, -1).at[:block].set(own).at[slot].set(index, mode="drop")
 
+    own = index.reshape(-1, block)
     keys = jax.vmap(jax.vmap(keys_of, (None, None, 0)), (0, 0, None))(positions, end, own)
-    ends = jnp.where(keys < 0, 0, take_rows(end, jnp.maximum(keys, 0)))
-
-    def chunked(x: jax.Array) -> jax.Array:
-        return jnp.moveaxis(x.reshape(rows, len(own), -1, chunk), 2, 0)
-
-    used = (block + positions[:, ::block].max() + chunk - 1) // chunk
-    return Plan(chunked(jnp.maximum(keys, 0)), chunked(ends), used)
+    return jnp.maximum(keys, 0), jnp.where(keys < 0, 0, take_rows(end, jnp.maximum(keys, 0)))
 
 
 def take_rows(x: jax.Array, index: jax.Array | np.ndarray) -> jax.Array:

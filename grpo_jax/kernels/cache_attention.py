@@ -6,11 +6,12 @@ c positions of a chunk, d features.
 """
 
 import functools
+import importlib.util
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import Mesh
+from jax.sharding import Mesh, PartitionSpec
 
 from grpo_jax.kernels import matmul, placement
 from grpo_jax.kernels.blockwise_attention import HIDDEN, Softmax
@@ -34,6 +35,16 @@ def chunk_size(span: int, mesh: Mesh) -> int:
     return span if span <= 32 else min(max(32, 2 ** (span - 1).bit_length() // 8), most)
 
 
+def _is_fused(kernel: str, head_size: int, dtype: str, mesh: Mesh) -> bool:
+    """Whether decoding uses `gpu_decoding`, given `tree_attention.choose_kernel`'s choice."""
+    return (
+        (placement.platform(mesh), kernel, dtype) == ("gpu", "cudnn", "bfloat16")
+        and head_size in (16, 32, 64, 128)
+        # JAX has deprecated this backend of Pallas, so a later release may not have it.
+        and importlib.util.find_spec("jax.experimental.pallas.triton") is not None
+    )
+
+
 def attend(
     q: jax.Array,
     k: jax.Array,
@@ -41,6 +52,7 @@ def attend(
     layer: jax.Array,
     *,
     context: Context,
+    kernel: str,
     dtype: str,
     mesh: Mesh,
 ) -> jax.Array:
@@ -52,6 +64,8 @@ def attend(
 
     q, k, v = map(beside_cache, (q, k, v))
     shape, q = q.shape, q.reshape(*k.shape[:3], -1, k.shape[3])
+    if _is_fused(kernel, shape[-1], dtype, mesh):
+        return beside_cache(_fused(q, k, v, layer, context, mesh).reshape(shape))
     own_score = jnp.sum(q * k[:, :, :, None], axis=-1, keepdims=True)
     own = Softmax(own_score, jnp.ones_like(own_score), v[:, :, :, None])
     total = _over_prompt(q, context, layer, dtype).join(own)
@@ -66,6 +80,21 @@ def written(cache: jax.Array, entry: jax.Array, at: jax.Array) -> jax.Array:
     # With an index for every leading axis, XLA scatters in place and transposes nothing.
     leading = jnp.indices(entry.shape[:4], sparse=True)
     return cache.at[*leading, at[..., None]].set(entry, mode="drop", unique_indices=True)
+
+
+def _fused(
+    q: jax.Array, k: jax.Array, v: jax.Array, layer: jax.Array, context: Context, mesh: Mesh
+) -> jax.Array:
+    """Runs the GPU's kernel on each device's own blocks and key heads."""
+    from grpo_jax.kernels import gpu_decoding  # Pallas is slow to import
+
+    blocks, heads = PartitionSpec(placement.BATCH), PartitionSpec(placement.BATCH, None, "tensor")
+    prompts, rows = PartitionSpec(None, placement.BATCH, "tensor"), PartitionSpec(None, *heads)
+    specs = (heads, heads, heads, PartitionSpec(), prompts, blocks, rows, blocks)
+    context = context._replace(length=jnp.broadcast_to(context.length, q.shape[:2]))
+    return jax.shard_map(
+        gpu_decoding.attend, mesh=mesh, in_specs=specs, out_specs=heads, check_vma=False
+    )(q, k, v, layer, *context)
 
 
 def _over_prompt(q: jax.Array, context: Context, layer: jax.Array, dtype: str) -> Softmax:

@@ -10,6 +10,7 @@ from jax.sharding import Mesh
 from grpo_jax.kernels import layer_stack, matmul, placement
 
 _CHUNK_LOGITS = 2**24  # per row: 64 MB
+_GPU_CHUNK_LOGITS = 2**28  # each chunk reads and writes the whole matrix's gradient
 
 
 def next_logits(hidden: jax.Array, matrix: jax.Array, dtype: str, mesh: Mesh) -> jax.Array:
@@ -19,9 +20,10 @@ def next_logits(hidden: jax.Array, matrix: jax.Array, dtype: str, mesh: Mesh) ->
     return placement.by_feature(matmul.einsum("nd,vd->nv", hidden, matrix, dtype), mesh)
 
 
-def chunk_size(targets: int, vocab_size: int) -> int:
+def chunk_size(targets: int, vocab_size: int, mesh: Mesh | None = None) -> int:
     """How many of a row's targets are scored at once."""
-    return min(targets, max(256, 2 ** (_CHUNK_LOGITS // vocab_size).bit_length() // 2))
+    most = _GPU_CHUNK_LOGITS if placement.platform(mesh) == "gpu" else _CHUNK_LOGITS
+    return min(targets, max(256, 2 ** (most // vocab_size).bit_length() // 2))
 
 
 def token_logp(
@@ -42,7 +44,7 @@ def token_logp(
       `count` are not computed, and stay zero.
     """
     rows, width = targets.shape
-    size = chunk_size(width, len(matrix))
+    size = chunk_size(width, len(matrix), mesh)
 
     def chunked(x: jax.Array) -> jax.Array:
         x = jnp.pad(x, [(0, 0), (0, -width % size)] + [(0, 0)] * (x.ndim - 2))
@@ -66,6 +68,13 @@ def _logits(hidden: jax.Array, matrix: jax.Array, dtype: str, mesh: Mesh | None)
     flat = matmul.einsum("nd,vd->nv", hidden.reshape(-1, hidden.shape[-1]), matrix, dtype)
     logits = placement.by_feature(flat, mesh).reshape(*hidden.shape[:-1], -1)
     return placement.by_feature(logits, mesh)
+
+
+def _rounded(matrix: jax.Array, dtype: str, mesh: Mesh | None) -> jax.Array:
+    """XLA's GPU backend would convert the matrix to the compute type again for every chunk."""
+    if placement.platform(mesh) != "gpu":
+        return matrix
+    return jax.lax.optimization_barrier(matmul.operand(matrix, dtype))
 
 
 def _chosen(logits: jax.Array, targets: jax.Array, mesh: Mesh | None) -> jax.Array:
@@ -97,8 +106,10 @@ def _forward(
     with_entropy: bool,
     mesh: Mesh | None,
 ) -> tuple[tuple[jax.Array, jax.Array], tuple[Any, ...]]:
+    rounded = _rounded(matrix, dtype, mesh)
+
     def step(i: jax.Array, results: jax.Array) -> jax.Array:
-        logits = _logits(hidden[i], matrix, dtype, mesh)
+        logits = _logits(hidden[i], rounded, dtype, mesh)
         log_mass = jax.nn.logsumexp(logits, axis=-1)
         chosen = _chosen(logits, targets[i], mesh)
         entropy = jnp.zeros_like(log_mass)
@@ -120,10 +131,11 @@ def _backward(
 ) -> tuple[jax.Array, jax.Array | None, None, None]:
     hidden, matrix, targets, used, entropy, log_mass = saved
     d_logp, d_entropy = cotangents
+    rounded = _rounded(matrix, dtype, mesh)
 
     def step(i: jax.Array, sums: tuple[jax.Array, Any]) -> tuple[jax.Array, Any]:
         d_hidden, d_matrix = sums
-        logp = _logits(hidden[i], matrix, dtype, mesh) - log_mass[i][..., None]
+        logp = _logits(hidden[i], rounded, dtype, mesh) - log_mass[i][..., None]
         p = jnp.exp(logp)
         chosen = targets[i][..., None] == jnp.arange(len(matrix))
         d_logits = d_logp[i][..., None] * (chosen - p)
@@ -134,7 +146,7 @@ def _backward(
             d_matrix += matmul.weight_gradient(
                 d_logits, hidden[i].reshape(len(d_logits), -1), dtype
             )
-        d_chunk = matmul.einsum("nv,vd->nd", d_logits, matrix, dtype).reshape(hidden.shape[1:])
+        d_chunk = matmul.einsum("nv,vd->nd", d_logits, rounded, dtype).reshape(hidden.shape[1:])
         return d_hidden.at[i].set(d_chunk), d_matrix
 
     zeros = jnp.zeros_like(hidden), None if matrix.dtype == jnp.uint16 else jnp.zeros_like(matrix)

@@ -144,7 +144,9 @@ def few_rows(
 
     def times(weight: jax.Array, columns: jax.Array) -> jax.Array:
         a, b = operand(weight, dtype), operand(columns, dtype)
-        return row_major(jnp.dot(a, b, preferred_element_type=jnp.float32))
+        return row_major(
+            jnp.dot(a, b, precision=_precision(dtype), preferred_element_type=jnp.float32)
+        )
 
     branches = [functools.partial(times, weight) for weight in weights]
     return jax.lax.switch(index, branches, row_major(stored(x, dtype).T)).T

@@ -5,6 +5,7 @@ is one past j's last descendant. Axes: R rows, L tokens, K key heads, d features
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Literal
 
@@ -75,17 +76,50 @@ def for_trees(
 
         return portable
 
-    local: Callable[..., jax.Array] = functools.partial(masked_attention, implementation="cudnn")
+    local: Callable[..., jax.Array]
+    trees: tuple[jax.Array, ...] = (end,)
     if kernel == "pallas":
         from grpo_jax.kernels import tpu_attention  # Pallas is slow to import
 
         local = tpu_attention.attend
+    elif 4 * max_depth <= end.shape[1]:
+        block = math.gcd(end.shape[1], max(128, max_depth // 2))
+        trees = blockwise_attention.block_keys(positions, end, block, block + max_depth)
+        local = functools.partial(gathered_attention, implementation="cudnn")
+    else:
+        local = functools.partial(masked_attention, implementation="cudnn")
     if mesh is not None:
         rows, heads = PartitionSpec(placement.BATCH), PartitionSpec(placement.BATCH, None, "tensor")
-        local = jax.shard_map(
-            local, mesh=mesh, in_specs=(heads, heads, heads, rows), out_specs=heads, check_vma=False
-        )
-    return lambda q, k, v: local(q, k, v, end)
+        specs = (heads, heads, heads, *[rows] * len(trees))
+        local = jax.shard_map(local, mesh=mesh, in_specs=specs, out_specs=heads, check_vma=False)
+    return lambda q, k, v: local(q, k, v, *trees)
+
+
+def gathered_attention(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    keys: jax.Array,
+    ends: jax.Array,
+    implementation: Literal["cudnn", "xla"],
+) -> jax.Array:
+    """For rows much longer than their trees are deep: each block gets only its `block_keys`."""
+    queries = jnp.arange(q.shape[1]).reshape(keys.shape[1], -1, 1)
+    visible = (keys[:, :, None] <= queries) & (queries < ends[:, :, None])
+
+    def gathered(x: jax.Array) -> jax.Array:
+        x = kept(x.astype(jnp.bfloat16)).astype(jnp.float32)  # its gradient is summed in float32
+        return jax.lax.collapse(blockwise_attention.take_rows(x, keys), 0, 2).astype(jnp.bfloat16)
+
+    out = jax.nn.dot_product_attention(
+        kept(q.astype(jnp.bfloat16)).reshape(-1, queries.shape[1], *q.shape[2:]),
+        gathered(k),
+        gathered(v),
+        mask=jax.lax.collapse(visible, 0, 2)[:, None],
+        scale=1.0,
+        implementation=implementation,
+    )
+    return out.reshape(q.shape).astype(jnp.float32)
 
 
 def masked_attention(

@@ -86,5 +86,10 @@ def row_width(tokens: int) -> int:
 
 
 def depth_bound(longest: int, width: int) -> int:
-    """A bound on depth that takes few values: only shallow trees gain from a tight one."""
-    return -(-longest // 8) * 8 if longest <= BLOCK else width
+    """A bound on a row's depth. Each value compiles, so it is tight only where that pays.
+
+    That is for very shallow trees, and for an accelerator's long rows of many rollouts.
+    """
+    if longest <= BLOCK:
+        return -(-longest // 8) * 8
+    return power_of_two(longest) if width > 4096 and 4 * power_of_two(longest) <= width else width

@@ -67,7 +67,7 @@ def _held(config: RunConfig, a: Architecture, mesh: Mesh, dtype: str) -> tuple[i
     shards = mesh.shape["fsdp"] * mesh.shape["tensor"]
     parameters = sum(math.prod(x.shape) for x in jax.tree.leaves(shapes_of(a))) // shards
     frozen = parameters * (4 if dtype == "float32" else 2)
-    logits = 12 * chunk_size(_MOST_TOKENS["tpu"], a.vocab_size) * a.vocab_size
+    logits = 12 * chunk_size(_MOST_TOKENS["tpu"], a.vocab_size, mesh) * a.vocab_size
     if rank := config.model.lora_rank:
         sides = 7 * a.width + 3 * a.mlp_width + 2 * (a.heads + a.kv_heads) * a.head_size
         trained = 4 * a.layers * rank * sides // shards

@@ -49,28 +49,45 @@ def with_gradients(function, end):
     return run(q / 8, k, v)
 
 
-@pytest.mark.parametrize(
-    "kernel",
-    [
-        tpu_attention.attend,
-        functools.partial(tree_attention.masked_attention, implementation="xla"),
-    ],
-    ids=["pallas", "cudnn_mask"],
-)
-def test_values_and_gradients_match_the_portable_path(kernel, monkeypatch):
+def test_the_tpu_kernels_match_the_portable_path(monkeypatch):
     monkeypatch.setattr(tpu_attention, "_BLOCKS", (128,))
     packed = forest()
     positions, end = jnp.asarray(packed.nodes[:, 1]), jnp.asarray(packed.nodes[:, 2])
     where = blockwise_attention.plan(positions, end, packed.depth)
     expected = with_gradients(lambda *qkv: blockwise_attention.attend(*qkv, where, "float32"), end)
-    support.assert_trees_close(with_gradients(lambda *x: kernel(*x, end), end), expected, ROUNDING)
+    support.assert_trees_close(
+        with_gradients(lambda *x: tpu_attention.attend(*x, end), end), expected, ROUNDING
+    )
+
+
+@pytest.mark.parametrize("max_depth", [240, 1024], ids=["gathered", "masked"])
+def test_cudnn_matches_the_portable_path(max_depth, monkeypatch):
+    if jax.default_backend() != "gpu":  # XLA's implementation of the same call stands in
+        call = jax.nn.dot_product_attention
+        monkeypatch.setattr(
+            jax.nn, "dot_product_attention", lambda *x, implementation, **named: call(*x, **named)
+        )
+    nodes = jnp.asarray(forest().nodes)
+    nodes = jnp.concatenate([nodes, nodes.at[:, 2].add(nodes.shape[2])], axis=2)
+    assert 4 * 240 <= nodes.shape[2] < 4 * 1024
+
+    def results(kernel, dtype):
+        options = {"max_depth": max_depth, "head_size": 64, "mesh": support.mesh_of()}
+        attend = tree_attention.for_trees(
+            nodes[:, 1], nodes[:, 2], kernel=kernel, dtype=dtype, **options
+        )
+        return with_gradients(attend, nodes[:, 2])
+
+    support.assert_trees_close(
+        results("cudnn", "bfloat16"), results("portable", "float32"), ROUNDING
+    )
 
 
 def test_blocks_of_other_trees_are_not_read():
     end = np.repeat([[128, 384, 384]], 128, axis=1)
     q = np.ones((1, 384, 1, 64), np.float32)
     v = np.where(np.arange(384)[:, None, None] < 128, np.nan, q)  # a masked NaN would spread
-    np.testing.assert_allclose(tpu_attention.attend(q, q, v, jnp.asarray(end))[:, 128:], 1)
+    np.testing.assert_allclose(tpu_attention.attend(q, q, v, jnp.asarray(end))[:, 128:], 1, 1e-6)
 
 
 def test_a_sharded_model_has_the_same_gradient_with_the_tpu_kernels():

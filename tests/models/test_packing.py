@@ -3,6 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from grpo_jax.models import prefixes
 from grpo_jax.models.packing import Packer
 from grpo_jax.models.passes import batch_logp
 from grpo_jax.models.transformer import Transformer
@@ -72,3 +73,11 @@ def test_varied_batches_need_few_shapes():
         for micro in Packer(1, 2048, 32).pack(*rollouts(seed, 4, 8, 200, 256, 24)):
             shapes.add((micro.packed.nodes.shape, micro.packed.edge_of.shape, micro.packed.depth))
     assert len(shapes) <= 9
+
+
+@pytest.mark.parametrize(
+    ("longest", "width", "bound"),
+    [(19, 2048, 24), (639, 4096, 4096), (639, 8192, 1024), (2049, 8192, 8192)],
+)
+def test_the_depth_bound_is_tight_for_shallow_trees_and_long_rows(longest, width, bound):
+    assert prefixes.depth_bound(longest, width) == bound
