@@ -25,7 +25,8 @@ class _Section(ConfigDict):
         super().__init__(*args, **kwargs)
 
     def __setitem__(self, key: str, value: Any) -> None:
-        if key in self and key in _code_names() and not isinstance(self[key], ConfigDict):
+        names_code = any(key == other.rpartition(".")[2] for other in _code_keys())
+        if names_code and key in self:
             self._fields[key] = value
         elif key == "options":
             self._fields[key] = _Options(value)
@@ -120,8 +121,12 @@ def resolve(
       config: A preset, changed as needed.
       overrides: Values by dotted key.
       format_version: Resolve as the release of this format did, for a run that it began.
-      spare_options: Drop options that no function has, in place of refusing them.
+      spare_options: Drop options that no function has, and leave it to `check_options` to object.
     """
+    if not isinstance(config, ConfigDict):
+        raise UsageError(
+            f"config must be a ConfigDict such as presets.quickstart(), not {config!r}"
+        )
     given, overrides = typed(_values(config)), typed(overrides or {})
     name = overrides.get("recipe", given.get("recipe", ""))
     own = {key: given[key] for key in written(config)}
@@ -138,15 +143,38 @@ def resolve(
             )
     run = from_flat(values)
     completed = {}
-    for section in (section for section in sections() if section + _OPTIONS in fields()):
+    for section in _with_options():
         part = getattr(run, section)
         known = {option for function in part.functions for option in function.options}
-        asked = known & part.options.keys() if spare_options else part.options
-        options = functions.all_options(section, part.functions, asked)
+        options = functions.all_options(section, part.functions, known & part.options.keys())
         completed[section] = dataclasses.replace(part, options=options)
     run = dataclasses.replace(run, **completed)
+    # A recipe's options go with its functions, if the user has replaced those.
+    replaced = any(values[key] != current[key] for key in current.keys() & _code_keys())
+    if not spare_options:
+        check_options([run], own | overrides if replaced else values)
     run.check_functions()
     return run
+
+
+def check_options(runs: Sequence[RunConfig], keys: Iterable[str]) -> None:
+    """Refuses an option among the keys that no function of any of the runs has."""
+    loaded = {
+        (section, function.key, function.name): function
+        for run in runs
+        for section in _with_options()
+        for function in getattr(run, section).functions
+    }
+    known = [f"{s}{_OPTIONS}.{name}" for (s, *_), f in loaded.items() for name in f.options]
+    for key in keys:
+        section, is_option, name = key.partition(f"{_OPTIONS}.")
+        if is_option and key not in known:
+            meant = [k for k in known if k.endswith(f".{name}")] + [f"{section}.{name}"]
+            if meant[0] in (*known, *fields()):
+                raise UsageError(f"{key} is not an option; did you mean {meant[0]}?")
+            own = [function for (s, *_), function in loaded.items() if s == section]
+            lists = (f.fault(f"has {', '.join(f.options) or 'no options'}") for f in own)
+            raise UsageError(f"{key} is not an option. {'; '.join(map(str, lists))}".strip())
 
 
 def written(config: ConfigDict) -> list[str]:
@@ -222,8 +250,14 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 
 def _hint(key: str) -> str:
     section, _, name = key.partition(".")
-    own = f" A function's own option is {section}.options.{name}" * (section + _OPTIONS in fields())
-    return (suggestion(key, fields()) or ".") + own
+    own = [other.partition(".")[2] for other in fields() if other.startswith(f"{section}.")]
+    if section in _with_options() and not difflib.get_close_matches(name, own, cutoff=0.75):
+        return f". A function's own option is {section}.options.{name}"
+    return suggestion(key, fields())
+
+
+def _with_options() -> list[str]:
+    return [section for section in sections() if section + _OPTIONS in fields()]
 
 
 def _setting(field: dataclasses.Field[Any], value: Any) -> Any:
@@ -241,16 +275,15 @@ def _setting(field: dataclasses.Field[Any], value: Any) -> Any:
 def _mix_entry(entry: Any) -> Any:
     if not hasattr(entry, "items"):
         return entry
-    code = {
-        f.name: f for key, f in fields().items() if key.startswith("task.") and f.metadata["code"]
-    }
+    code = {fields()[key].name: fields()[key] for key in _code_keys() if key.startswith("task.")}
     plain = entry.to_dict() if isinstance(entry, ConfigDict) else entry
     return {k: _setting(code[k], v) if k in code else v for k, v in plain.items()}
 
 
 @functools.cache
-def _code_names() -> set[str]:
-    return {field.name for field in fields().values() if field.metadata["code"]}
+def _code_keys() -> set[str]:
+    """The settings that name code."""
+    return {key for key, field in fields().items() if field.metadata["code"]}
 
 
 def _values(config: ConfigDict) -> dict[str, Any]:
@@ -260,9 +293,7 @@ def _values(config: ConfigDict) -> dict[str, Any]:
 
 
 def _nest(flat: Mapping[str, Any]) -> dict[str, Any]:
-    nested: dict[str, Any] = {
-        name: {"options": {}} for name in sections() if name + _OPTIONS in fields()
-    }
+    nested: dict[str, Any] = {name: {"options": {}} for name in _with_options()}
     for key, value in flat.items():
         *path, name = key.split(".")
         functools.reduce(lambda inner, part: inner.setdefault(part, {}), path, nested)[name] = value

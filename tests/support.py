@@ -26,6 +26,7 @@ from grpo_jax.records.audit import read_records
 from grpo_jax.records.run import RunDirectory
 from grpo_jax.rollout.collect import Collector
 from grpo_jax.training.config import RunConfig
+from grpo_jax.training.run import with_rewards
 from grpo_jax.training.setup import prepare
 
 ARCHITECTURE = Architecture(
@@ -58,8 +59,8 @@ class Setup(NamedTuple):
     collector: Collector
 
 
-def setup_of(preset, overrides, **data):
-    config = resolve(preset, overrides)
+def setup_of(preset, overrides, rewards=None, **data):
+    config = resolve(preset, with_rewards(preset, overrides, rewards))
     return Setup(config, *prepare(config, **data))
 
 

@@ -6,6 +6,7 @@ import random
 import re
 import shlex
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -18,6 +19,7 @@ from grpo_jax.tasks.loading import load_task
 from grpo_jax.tasks.scorer import Replies, TrainerState
 from grpo_jax.user_code import find
 from tests.study import synthetic
+from tests.support import TINY
 
 ROOT = Path(__file__).parents[1]
 PAGES = {
@@ -25,6 +27,7 @@ PAGES = {
     for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 }
 FENCED = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.DOTALL | re.MULTILINE)
+SMALL = TINY | {"task.name": "maze"}
 ROWS = [{"prompt": "What is 2 + 2?", "answer": 4}]
 
 
@@ -74,7 +77,8 @@ def check_readme(page):
 
 def check_own_method(page):
     """Its functions are the examples', which other tests train with."""
-    names, x = run_page(page), np.array([[0.5, 1.5]])
+    with mock.patch.object(presets, "quickstart", lambda: config.make_config(SMALL)):
+        names, x = run_page(page), np.array([[0.5, 1.5]])
     assert (len(names["rewards"]), names["scores"]["samples"], len(names["runs"])) == (3, 4, 2)
     assert (names["power"](x) == find("examples/my_estimator.py:power")(x)).all()
     assert (names["quadratic"](x, -x) == find("examples/my_surrogate.py:quadratic")(x, -x)).all()
@@ -83,7 +87,7 @@ def check_own_method(page):
 
 def check_own_data(page):
     names = run_page(page)
-    assert names["brevity"]([[7, 1]]) == [-0.02]
+    assert names["starts_right"](["42!", "It is 42"], ["42", "42"]) == [0.5, 0]
     example = find("examples/my_task.py:sort_digits")
     assert names["sort_digits"](random.Random(0)) == example(random.Random(0))
 
@@ -97,11 +101,12 @@ def check_agents(page):
 
 
 def check_audit(page):
-    synthetic.write_run(Path("RUN"), 0.5, steps=1, batch=synthetic.make_batch())
+    synthetic.write_run(Path("RUN"), 0.5, steps=1, record=synthetic.two_groups())
     assert [group["prompt_id"] for group in run_page(page)["groups"]] == ["flat", "mixed"]
 
 
 def check_data(page):
+    Path("judge.py").write_text("def rhyme(completions): ...")
     mixed = config.resolve(run_page(page)["config"]).task
     assert [(part.label, weight) for part, weight in mixed.parts()] == [("gsm8k", 3), ("poems", 1)]
 

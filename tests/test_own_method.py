@@ -95,6 +95,34 @@ def test_an_option_goes_to_the_variants_that_have_it(capsys):
     assert "advantage.options.beta is not an option" in capsys.readouterr().err
 
 
+def test_runs_that_differ_only_in_what_their_estimator_does_not_read_are_trained_once(capsys):
+    assert (
+        main(
+            [
+                "sweep",
+                "--config=quickstart",
+                "--dry-run",
+                "--vary",
+                f"advantage.estimator=group,pass_at_k,{POWER}",
+            ]
+        )
+        == 0
+    )
+    out, err = capsys.readouterr()
+    assert (len(out.splitlines()), err) == (3 * (3 + 1 + 1), "")
+
+
+def test_results_of_an_estimator_that_has_been_edited_since_are_flagged(capsys):
+    flags = tiny_flags(QUIET | {"advantage.estimator": written("def f(rewards): return rewards")})
+    commands = [["sweep", *flags, "--seeds=1", "--workdir=s"], ["train", *flags, "--workdir=t"]]
+    assert [main(words) for words in commands * 2] == [0] * 4
+    assert "new workdir" not in capsys.readouterr().err
+    written("def f(rewards): return -rewards")
+    for words in commands:
+        assert main(words) == 0
+        assert "Use a new workdir" in capsys.readouterr().err
+
+
 def test_a_top_entropy_mask_does_not_depend_on_the_microbatch():
     settings = QUIET | {"advantage.estimator": f"{EXAMPLES}/top_entropy.py:top_entropy"}
     settings |= {"rollout.prompts_per_step": 16, "steps": 1, "loss.drop_zero_advantage": True}
@@ -323,6 +351,7 @@ def test_a_recipe_is_a_dictionary_from_a_file_a_module_or_python(monkeypatch):
             {"alpha": 2},
             7,
         )
+        assert resolve(config, {"advantage.estimator": "group"}).advantage.options == {}
 
 
 # Bad input
@@ -380,6 +409,8 @@ def test_a_bad_function_is_refused_before_training_with_its_file_and_line(key, c
         ),
         ({"advantage.options.alpha": "high"}, r"advantage\.options\.alpha must be a number"),
         ({"advantage.options.alpha": float("nan")}, "must be a finite number"),
+        ({"loss.options.alpha": 1}, r"did you mean advantage\.options\.alpha"),
+        ({"advantage.options.normalization": "none"}, r"did you mean advantage\.normalization"),
         ({"advantage.alpha": 1}, r"own option is advantage\.options\.alpha"),
         (
             {"advantage.estimator": "power"},

@@ -15,7 +15,7 @@ from grpo_jax.models.model import Model
 from grpo_jax.objective.named import INPUTS
 from grpo_jax.tasks.config import KINDS
 from grpo_jax.tasks.rewards import BUILT_IN
-from grpo_jax.training.config import ESTIMATOR_INPUTS, LOSS_INPUTS
+from grpo_jax.training.config import ESTIMATOR_INPUTS, ESTIMATORS, LOSS_INPUTS, AdvantageConfig
 
 LIST = Path(__file__).parent / "data" / "public_surface.txt"
 MODULES = ("objective", "objective.theory", "pmapped", "presets", "recipes", "tasks")
@@ -61,6 +61,9 @@ def surface():
     yield f"Engine.run gives: {' '.join(Sample._fields)}"
     inputs = {"estimator": ESTIMATOR_INPUTS, "surrogate": INPUTS, "loss function": LOSS_INPUTS}
     yield from (f"{kind} inputs: {' '.join(names)}" for kind, names in inputs.items())
+    for name in ESTIMATORS:
+        if own := AdvantageConfig(estimator=name).function.options:
+            yield f"{name} options: {own}"
     *options, commands = make_parser()._actions
     for name, actions in [("", options), *((n, p._actions) for n, p in commands.choices.items())]:
         words = [with_choices((a.option_strings or [a.metavar])[-1], a.choices) for a in actions]

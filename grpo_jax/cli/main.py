@@ -38,6 +38,8 @@ _COMMANDS = {
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
+        if message.startswith("unrecognized arguments: --"):
+            message += "; a setting is written --config.KEY=VALUE"
         raise UsageError(f"{message} (see {self.prog} --help)")
 
 

@@ -20,11 +20,10 @@ from grpo_jax.records.run import LOGS, Line, RunDirectory, code_at
 from grpo_jax.rollout.curriculum import Curriculum
 from grpo_jax.rollout.diagnostics import batch_statistics
 from grpo_jax.rollout.selection import select
-from grpo_jax.settings import flatten
 from grpo_jax.training.advantages import Estimator
 from grpo_jax.training.checkpoints import location, saved_steps
 from grpo_jax.training.config import RunConfig
-from grpo_jax.training.provenance import located
+from grpo_jax.training.provenance import stored_values
 
 _FLOAT32: dict[str, Any] = {"rtol": 1e-5, "atol": 1e-6}  # processors round differently
 _FLOAT64 = {"rel_tol": 1e-9, "abs_tol": 1e-12}
@@ -55,7 +54,7 @@ def verify(run: RunDirectory, step: int | None = None) -> Verification:
     """
     document = run.require_config()
     config, result = (
-        from_flat(located(flatten(document["config"]), document["directory"])),
+        from_flat(stored_values(document)),
         Verification(),
     )
     problems = result.problems

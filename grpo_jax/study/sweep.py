@@ -84,7 +84,7 @@ def runs_for(
     runs = design(
         config, points, flags, axes, seeds, one_at_a_time=one_at_a_time, format_version=version
     )
-    for warning in ineffective(runs, changed(config, flags)):
+    for warning in ineffective(runs, [*axes, *changed(config, flags)]):
         terminal.say(f"warning: {warning}")
     return runs
 
@@ -104,7 +104,7 @@ def plan(directory: SweepDirectory, runs: Sequence[Run]) -> tuple[list[Job], lis
             if document := directory.run(entry).read_config():
                 values = provenance.stored_settings(document["config"])
                 entry = dataclasses.replace(entry, settings={key: values.get(key) for key in keys})
-                present[_identity(entry)] = entry, document["config"]
+                present[_identity(entry)] = entry, document
     jobs, taken = [], {entry.name.lower() for entry, _ in present.values()}
     for run in runs:
         settings = files.as_json(run.values(keys))
@@ -112,7 +112,13 @@ def plan(directory: SweepDirectory, runs: Sequence[Run]) -> tuple[list[Job], lis
         if _identity(entry) in present:
             entry, stored = present.pop(_identity(entry))
             asked = files.as_json(to_dict(run.config))
-            provenance.check_settings(directory.run(entry), stored, asked)
+            provenance.check_settings(directory.run(entry), stored["config"], asked)
+            versions = provenance.method_versions(run.config)
+            for key in provenance.edited_functions(stored.get("code", {}), versions):
+                terminal.say_once(
+                    f"warning: the code of {key} has changed since runs in {directory.path} were "
+                    "trained, and they are not trained again. Use a new workdir for the new code"
+                )
         else:
             entry = dataclasses.replace(entry, name=_name(entry, taken))
             taken.add(entry.name.lower())

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from ml_collections import ConfigDict
 
-from grpo_jax.config import changed, idle, resolve, to_dict, typed
+from grpo_jax.config import changed, check_options, idle, resolve, to_dict, typed
 from grpo_jax.errors import UsageError
 from grpo_jax.records.files import FORMAT_VERSION
 from grpo_jax.settings import flatten
@@ -40,7 +40,7 @@ def design(
     """Crosses a config's own sweep with more axes, and checks every run before any starts.
 
     A flag or an axis replaces the same key in `points`. The first run is the baseline. An option
-    goes to the runs whose functions have it.
+    goes to the runs whose functions have it, and runs that would be the same are trained once.
     """
     flags = typed(flags)
     axes = {key: [typed({key: value})[key] for value in values] for key, values in axes.items()}
@@ -67,11 +67,23 @@ def design(
     keys = tuple(dict.fromkeys(key for point in merged for key in point if key != "seed"))
     how: dict[str, Any] = {"format_version": format_version}
     configs = [resolve(config, flags | point, spare_options=True, **how) for point in merged]
-    known = {key for run in configs for key in flatten(to_dict(run))}
-    for point in merged:
-        if {*changed(config, flags), *point} - known:
-            resolve(config, flags | point, **how)  # refuses an option that no run has
-    return [Run(config, keys) for config in {repr(c): c for c in configs}.values()]
+    check_options(configs, dict.fromkeys([*changed(config, flags), *keys]))
+    distinct: dict[str, RunConfig] = {}
+    for run in configs:
+        distinct.setdefault(repr(_as_read(run)), run)
+    return [Run(run, keys) for run in distinct.values()]
+
+
+def _as_read(run: RunConfig) -> Point:
+    """A run's settings, without those that its estimator or its own functions do not name."""
+    values = flatten(to_dict(run))
+    for name in ("advantage", "loss", "optimizer"):
+        section = getattr(run, name)
+        if name == "advantage" or not section.functions[0].built_in:
+            for setting in section.OFFERED:
+                if not run.reads(name, setting):
+                    del values[f"{name}.{setting}"]
+    return values
 
 
 def ineffective(runs: Sequence[Run], fixed: Sequence[str] = ()) -> list[str]:

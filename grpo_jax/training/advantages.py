@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from grpo_jax import objective
@@ -21,7 +20,7 @@ from grpo_jax.user_code import describe_error
 class Estimator:
     """Calls `advantage.estimator` on the accepted groups, with the inputs that it names.
 
-    It is compiled if it can be traced. Otherwise, as with NumPy code, it runs as it is.
+    It is compiled if it can be traced. Otherwise, as with NumPy code, it gets NumPy arrays.
     """
 
     def __init__(self, config: RunConfig) -> None:
@@ -67,7 +66,7 @@ class Estimator:
         inputs = {name: getattr(groups, name) for name in function.inputs}
         groups.refuse_negative_rewards()
         if self._call is None:
-            self._call = self._uncompiled
+            self._call = lambda inputs: function(**inputs)
             with contextlib.suppress(Exception):
                 bound = bind(function, lambda bound: _compiled(bound, inputs))
                 self._call = functools.partial(_compiled, bound)
@@ -89,14 +88,9 @@ class Estimator:
             raise function.fault(f"must return {expected}, not {', '.join(map(str, shapes))}")
         return [self._usable(groups.grid.gather(x), groups, numbers) for x in results]
 
-    def _uncompiled(self, inputs: dict[str, Any]) -> Any:
-        return self._function(
-            **{k: jnp.asarray(v) if isinstance(v, np.ndarray) else v for k, v in inputs.items()}
-        )
-
     def _usable(self, values: np.ndarray, groups: "_Inputs", numbers: np.ndarray) -> np.ndarray:
         """Zeroes what is unscored, and refuses a trained value that is not finite."""
-        values, reward = values.astype(np.float32), groups.reward
+        values, reward = values.astype(np.float32), groups.flat_rewards
         counts = groups.scored if values.ndim == 2 else groups.scored.any(axis=1)
         if groups.step and (bad := np.argwhere(counts & ~np.isfinite(values))).size:
             group = groups.batch.rollouts.group
@@ -104,8 +98,8 @@ class Estimator:
             raise self._function.fault(
                 f"gave {values[tuple(bad[0])]} in step {groups.step}, for group {numbers[own]} "
                 f"(prompt {groups.batch.prompts.text[own][:80]!r}), whose rewards are "
-                f"{', '.join(f'{r:g}' for r in reward[group == own])}. NaN there marks an unscored "
-                "rollout. The steps before are saved: mend it, and run the same command again"
+                f"{', '.join(f'{r:g}' for r in reward[group == own])}. No finished step is lost: "
+                "mend it, and run the same command again"
             )
         kept = groups.scored if values.ndim == 2 else ~np.isnan(reward) & np.isfinite(values)
         return np.where(kept, values, np.float32(0))
@@ -117,7 +111,7 @@ def _compiled(estimator: Bound, inputs: dict[str, Any]) -> Any:
 
 
 class _Inputs:
-    """The accepted groups. Each name in `ESTIMATOR_INPUTS` is an attribute, made when read."""
+    """The accepted groups as [B, G, ...]. Each name in `ESTIMATOR_INPUTS` is an attribute."""
 
     def __init__(
         self,
@@ -129,7 +123,11 @@ class _Inputs:
         predictions: Predictions,
     ) -> None:
         self._config, self._predictions, self._trained = config, predictions, trained
-        self.batch, self.reward, self.scored = batch, reward, trained & ~np.isnan(reward)[:, None]
+        self.batch, self.flat_rewards, self.scored = (
+            batch,
+            reward,
+            trained & ~np.isnan(reward)[:, None],
+        )
         self.grid = Grid(batch.rollouts.group, config.rollout.prompts_per_step)
         self.step, self.depth, self.branches = step, config.tree.depth, config.tree.branches
 
@@ -153,7 +151,7 @@ class _Inputs:
     @property
     def rewards(self) -> np.ndarray:
         """Shaped, and less the rollout's whole KL unless the estimator charges that by token."""
-        rewards = self.grid.spread(self.reward, np.nan)
+        rewards = self.grid.spread(self.flat_rewards, np.nan)
         if self.kl_rewards is None or self.names("kl_rewards"):
             return rewards
         return rewards + self.kl_rewards.sum(axis=-1)
@@ -181,7 +179,7 @@ class _Inputs:
     def token_rewards(self) -> np.ndarray:
         """The outcome on the last token, each step's score on its last, and the KL on every one."""
         process, steps, mask = self._config.process, self.batch.rewards.step_rewards, self.mask
-        outcome = self.grid.spread(process.outcome_weight * self.reward)
+        outcome = self.grid.spread(process.outcome_weight * self.flat_rewards)
         total = np.array(objective.terminal_rewards(outcome, mask))
         if steps is not None:
             total += self.grid.spread(process.weight * np.nan_to_num(steps))

@@ -421,23 +421,25 @@ class RunConfig(Settings):
                         f"does not read the shaped rewards, which shaping.{name} changes"
                     )
 
+    def reads(self, section: str, name: str) -> bool:
+        """Whether anything reads one of the settings that a section offers to its functions."""
+        if section == "advantage" and self.process.rewards and name in ("ddof", "eps", "min_std"):
+            return True
+        named = any(name in function.settings for function in getattr(self, section).functions)
+        return named or (section == "loss" and bool(self.loss.function))  # that may read any
+
     def why_idle(self, key: str, field: dataclasses.Field[Any]) -> str | None:
         """The case in which a setting changes nothing, if this run is one."""
-        section = getattr(self, key.partition(".")[0])
-        if field.name in getattr(section, "OFFERED", ()) or section is self.loss:
-            readers = [f for f in section.functions if field.name in f.settings]
-            in_steps = section is self.advantage and field.name in ("ddof", "eps", "min_std")
-            if (
-                any(not f.built_in for f in readers)
-                or (section is self.loss and self.loss.function)  # it may read any
-                or (in_steps and self.process.rewards)
-            ):
-                return None
-            if field.name in section.OFFERED and not readers:
-                function = section.functions[0]
-                own = f"; set {function.key.partition('.')[0]}.options.{field.name}"
-                hint = own if field.name in function.options else ""
+        name, section = key.partition(".")[0], getattr(self, key.partition(".")[0])
+        if name == "loss" and self.loss.function:
+            return None
+        if field.name in getattr(section, "OFFERED", ()):
+            function = section.functions[0]
+            if not self.reads(name, field.name):
+                hint = f"; set {name}.options.{field.name}" * (field.name in function.options)
                 return f"on {function.key}={function.name}, which does not read it{hint}"
+            if not function.built_in or (name == "advantage" and self.process.rewards):
+                return None
         holds, case = field.metadata["needs"] or (bool, None)
         return None if holds(self) else case
 

@@ -41,7 +41,7 @@ class Minibatch:
     reference: list[Any]
 
 
-class Outcome(NamedTuple):
+class Update(NamedTuple):
     """One update's results, still on the device."""
 
     sums: list[Sums]
@@ -124,12 +124,12 @@ class Learner:
             del grads
         return _zeros(mesh, self.trained) if total is None else total, sums
 
-    def update(self, mini: Minibatch, rate: float) -> Outcome:
+    def update(self, mini: Minibatch, rate: float) -> Update:
         grads, sums = self.gradient(mini)
         self.trained, self.optimizer_state, norm = self.optimizer.apply(
             self.trained, self.optimizer_state, grads, rate
         )
-        return Outcome(sums, mini.tokens, norm)
+        return Update(sums, mini.tokens, norm)
 
     @property
     def _network(self) -> Transformer:
@@ -146,22 +146,22 @@ class Learner:
         return [self.loss.forward(self._network, weights, micro.packed) for micro in microbatches]
 
 
-def summarize(outcomes: Sequence[Outcome]) -> dict[str, Any]:
+def summarize(updates: Sequence[Update]) -> dict[str, Any]:
     """Waits for the updates, and returns the means of their losses, diagnostics and norms."""
-    outcomes = hosts.fetch(outcomes)
-    applied = [o for o in outcomes if np.isfinite(o.grad_norm)]
+    updates = hosts.fetch(updates)
+    applied = [u for u in updates if np.isfinite(u.grad_norm)]
     line: dict[str, Any] = dict.fromkeys(("loss", "kl", "clip_fraction", "grad_norm"))
-    line["updates_skipped"] = len(outcomes) - len(applied)
+    line["updates_skipped"] = len(updates) - len(applied)
     if not applied:
         return line
-    parts: list[Any] = [part for outcome in applied for part in outcome.sums]
+    parts: list[Any] = [part for update in applied for part in update.sums]
     parts = parts or [dict.fromkeys(("loss", "clip_fraction", "computed_tokens"), 0.0)]
     totals = {name: sum(float(part[name]) for part in parts) for name in parts[0]}
     computed = max(1, totals.pop("computed_tokens"))
     # Rollouts that were not computed are never clipped, but say nothing about the rest.
-    counts = {"loss": len(applied), "clip_fraction": max(1, sum(o.tokens for o in applied))}
+    counts = {"loss": len(applied), "clip_fraction": max(1, sum(u.tokens for u in applied))}
     means = {name: total / counts.get(name, computed) for name, total in totals.items()}
-    return line | means | {"grad_norm": float(np.mean([o.grad_norm for o in applied]))}
+    return line | means | {"grad_norm": float(np.mean([u.grad_norm for u in applied]))}
 
 
 @program("gradient", static_argnums=(0, 1))
@@ -178,7 +178,7 @@ def _gradient(
     reference: jax.Array | None,
 ) -> tuple[Weights, jax.Array, Sums]:
     def total(trained: Weights) -> tuple[jax.Array, Any]:
-        new, entropy = loss.predict(network, base | trained, packed)
+        new, entropy = loss.outputs(network, base | trained, packed)
         slots = new, entropy, jnp.where(first, jax.lax.stop_gradient(new), old), reference, targets
         *arrays, rollouts = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), slots)
         losses, diagnostics = loss.per_token(*arrays, rollouts)  # type: ignore[call-arg]

@@ -22,16 +22,18 @@ from grpo_jax.training.interrupts import Interrupted
 from grpo_jax.training.journal import Journal
 from grpo_jax.training.state import State, saved
 from grpo_jax.training.throughput import model_flops
-from grpo_jax.training.update import predict, update
+from grpo_jax.training.update import forward_passes, update
 
 Callback = Callable[[int, dict[str, Any]], object]
 
 
 @dataclasses.dataclass
 class Trainer:
-    """Attributes:
-    horizon: The steps over which the learning rate's schedule runs.
-    check_interrupt: Raises if the run should stop. Called only where the state is whole.
+    """Takes a run from its present state to its end.
+
+    Attributes:
+      horizon: The steps over which the learning rate's schedule runs.
+      check_interrupt: Raises if the run should stop. Called only where the state is whole.
     """
 
     config: RunConfig
@@ -75,7 +77,7 @@ class Trainer:
         self.engine.set_weights(None)
         collected = time.perf_counter()
 
-        predictions = predict(config, state, batch, selection)
+        predictions = forward_passes(config, state, batch, selection)
         credit = self.estimator.credit(step, batch, selection, predictions)
         record = Record(batch, selection, predictions, credit)
         progress.step, progress.position = step, position

@@ -25,15 +25,17 @@ class Targets(NamedTuple):
 
     mask: Any  # [R, T] the trained tokens
     weights: Any  # [R, T] each one's share of the update's loss
-    values: Any  # the policy's advantages, [R] or [R, T]; or the critic's returns
+    signal: Any  # the policy's advantages, [R] or [R, T]; or the critic's returns
     sampler_logp: Any = None  # [R, T]
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class PolicyLoss:
-    """Attributes:
-    function: A user's replacement for `token_losses`.
+    """The loss of `objective`, on log-probabilities at the sampling temperature.
+
+    Attributes:
+      function: A user's replacement for `token_losses`.
     """
 
     config: objective.LossConfig
@@ -71,7 +73,7 @@ class PolicyLoss:
         """Log-probabilities, in a program of their own."""
         return passes.slot_logp(network, weights, packed, self.temperature)
 
-    def predict(
+    def outputs(
         self, network: Transformer, weights: Weights, packed: Packed
     ) -> tuple[jax.Array, jax.Array | None]:
         """Log-probabilities, and entropies if they are needed, inside the gradient's program."""
@@ -85,7 +87,7 @@ class PolicyLoss:
         result = (self.function or objective.token_losses)(
             logp,
             old_logp,
-            targets.values,
+            targets.signal,
             targets.mask,
             self.config,
             ref_logp=ref_logp,
@@ -118,14 +120,14 @@ class ValueLoss:
     def forward(self, network: Transformer, weights: Weights, packed: Packed) -> jax.Array:
         return passes.slot_values(network, weights, packed)
 
-    def predict(self, network: Transformer, weights: Weights, packed: Packed) -> tuple[Any, None]:
+    def outputs(self, network: Transformer, weights: Weights, packed: Packed) -> tuple[Any, None]:
         return passes.values(network, weights, packed), None
 
     def per_token(
         self, values: Any, entropy: Any, old_values: Any, reference: Any, targets: Targets
     ) -> tuple[jax.Array, Diagnostics]:
         errors = objective.value_losses(
-            values, old_values, targets.values, targets.mask, value_clip=self.clip
+            values, old_values, targets.signal, targets.mask, value_clip=self.clip
         )
         return errors, {}
 

@@ -19,9 +19,11 @@ from grpo_jax.training.tracing import Bound
 
 @dataclasses.dataclass(frozen=True)
 class Optimizer:
-    """Attributes:
-    make: Returns the Optax transformation for a `learning_rate`.
-    max_grad_norm: The gradient is clipped to this first, unless it is 0.
+    """Clips the gradient, and applies an Optax transformation in the weights' shards.
+
+    Attributes:
+      make: Returns the transformation for a `learning_rate`.
+      max_grad_norm: The gradient is clipped to this first, unless it is 0.
     """
 
     make: Bound

@@ -35,7 +35,7 @@ from grpo_jax.training import evaluation, memory, state
 from grpo_jax.training.config import RunConfig
 from grpo_jax.training.method import load_method, made_up_batch
 from grpo_jax.training.setup import make_model
-from grpo_jax.training.update import predict, update
+from grpo_jax.training.update import forward_passes, update
 
 _STATE_REMEDY = "use more chips along mesh.fsdp or mesh.tensor, or set model.lora_rank"
 _SAMPLING_REMEDY = "lower rollout.wave_size, rollout.max_new_tokens or prompt.max_tokens"
@@ -171,7 +171,7 @@ class Plan:
         mask = batch.rollouts.sampled
         ones = np.ones(mask.shape, np.float32)
         credit = Credit(ones if self._method.credits_tokens else ones[:, 0], mask, ones)
-        record = Record(batch, selection, predict(config, now, batch, selection), credit)
+        record = Record(batch, selection, forward_passes(config, now, batch, selection), credit)
         update(config, now, record, config.reference.refresh_every, (0.0, 0.0))
 
     def _array(self, like: Any, where: Any) -> _Array:

@@ -4,6 +4,7 @@ import importlib.metadata
 import math
 import os
 import platform
+import sys
 from collections.abc import Container
 from pathlib import Path
 from typing import Any
@@ -35,8 +36,6 @@ _LOCATIONS = {
 def describe(config: RunConfig, model: Model, collector: Collector) -> dict[str, Any]:
     """The document of a run that starts now, as it reads back from JSON."""
     task = collector.task
-    functions = [*config.advantage.functions, *config.loss.functions, *config.optimizer.functions]
-    own = {function.key: function.version for function in functions if not function.built_in}
     versions = {"grpo_jax": grpo_jax.__version__, "python": platform.python_version()}
     document = {
         "config": to_dict(config),
@@ -60,8 +59,7 @@ def describe(config: RunConfig, model: Model, collector: Collector) -> dict[str,
         "code": {
             "rewards": task.scorer.versions,
             "eval_rewards": task.eval_scorer.versions,
-            "loss": own.pop("loss.function", None),
-            **own,
+            **method_versions(config),
             "process": (scorer := collector.step_scorer) and scorer.version,
             "environments": {name: stage.version for name, stage in task.stages.items()},
         },
@@ -69,6 +67,22 @@ def describe(config: RunConfig, model: Model, collector: Collector) -> dict[str,
         "changes": [],
     }
     return files.as_json(document)
+
+
+def method_versions(config: RunConfig) -> dict[str, str | None]:
+    """Fingerprints of the user's own estimator, surrogate, loss function and optimizer."""
+    functions = [*config.advantage.functions, *config.loss.functions, *config.optimizer.functions]
+    own = {function.key: function.version for function in functions if not function.built_in}
+    return {"loss": own.pop("loss.function", None), **own}
+
+
+def edited_functions(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+    """The parts of the method whose fingerprints differ between two runs' `code`."""
+    return [
+        key
+        for key, now in new.items()
+        if isinstance(now, str) and old.get(key, now) != now and key != "process"
+    ]
 
 
 def check_hosts_agree(document: dict[str, Any]) -> None:
@@ -85,9 +99,15 @@ def stored_settings(config: dict[str, Any]) -> dict[str, Any]:
     return files.as_json(defaults()) | flatten(config)
 
 
-def located(values: dict[str, Any], directory: str, section: str = "") -> dict[str, Any]:
-    """Makes the paths in a run's settings independent of where the run was started."""
+def stored_values(document: dict[str, Any]) -> dict[str, Any]:
+    """A run's settings by dotted key, with its files and modules found from any directory."""
+    directory = document["directory"]
+    if directory not in sys.path:
+        sys.path.append(directory)
+    return _located(flatten(document["config"]), directory)
 
+
+def _located(values: dict[str, Any], directory: str, section: str = "") -> dict[str, Any]:
     def path(text: str) -> str:
         return str(Path(directory, text)) if text and Path(directory, text).exists() else text
 
@@ -103,7 +123,7 @@ def located(values: dict[str, Any], directory: str, section: str = "") -> dict[s
                 for file, colon, name in names
             )
         return (
-            [located(entry, directory, "task.") for entry in value] if key == "task.mix" else value
+            [_located(entry, directory, "task.") for entry in value] if key == "task.mix" else value
         )
 
     return {key: locate(section + key, value) for key, value in values.items()}

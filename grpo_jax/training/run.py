@@ -73,7 +73,7 @@ def with_rewards(
 ) -> dict[str, Any]:
     """The overrides, with the rewards given from Python as those of every task."""
     overrides = dict(overrides or {})
-    if rewards:
+    if rewards and isinstance(config, ConfigDict):
         overrides["task.rewards"] = rewards
         mix = overrides.get("task.mix", config.get("task", {}).get("mix", ()))
         if not isinstance(mix, str) and any("rewards" in entry for entry in mix):
@@ -214,9 +214,18 @@ def _claim(
     if steps < done:
         raise UsageError(f"steps={steps}, but {run.path} has already run {done}")
     if finished and from_dict(new["config"]).is_over(done, summary["rollouts"]):
+        if edited := provenance.edited_functions(old["code"], new["code"]):
+            terminal.say(
+                f"warning: {run.path} was finished with other code for {', '.join(edited)}. "
+                "Use a new workdir to train with the present code"
+            )
         return old, saved, summary
     if (saved or 0) < done:
         terminal.say(f"step {done} was not checkpointed, so the steps up to it are run again")
+    if edited := provenance.edited_functions(old["code"], new["code"]):
+        terminal.say(
+            f"warning: the code of {', '.join(edited)} has changed since step {saved or 0}"
+        )
     return provenance.resumed(old, new, saved or 0), saved, None
 
 

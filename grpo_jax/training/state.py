@@ -38,10 +38,12 @@ class Progress:
 
 @dataclasses.dataclass
 class State:
-    """Attributes:
-    reference: A frozen copy of what the policy trains, if anything needs one. Under LoRA with
-      no warm start it is empty, which leaves the base.
-    past: For stale rollouts, such copies from before each of the last steps, oldest first.
+    """All that changes as a run goes on.
+
+    Attributes:
+      reference: A frozen copy of what the policy trains, if anything needs one. Under LoRA with
+        no warm start it is empty, which leaves the base.
+      past: For stale rollouts, such copies from before each of the last steps, oldest first.
     """
 
     policy: Learner

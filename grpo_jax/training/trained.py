@@ -23,12 +23,11 @@ from grpo_jax.models.transformer import Weights
 from grpo_jax.records import files
 from grpo_jax.records.run import RunDirectory
 from grpo_jax.rollout.collect import EVALUATION, Collector
-from grpo_jax.settings import flatten
 from grpo_jax.tasks.rewards import BUILT_IN
 from grpo_jax.training import evaluation
 from grpo_jax.training.checkpoints import Checkpoints, location, saved_steps
 from grpo_jax.training.config import RunConfig
-from grpo_jax.training.provenance import located
+from grpo_jax.training.provenance import stored_values
 from grpo_jax.training.setup import make_collector, make_model, open_task
 from grpo_jax.training.state import frozen_base
 
@@ -95,11 +94,12 @@ def open_checkpoint(
     for key in overrides:
         if not key.startswith(_SCORING_KEYS):
             raise UsageError(f"{key} belongs to training; scoring takes {', '.join(_SCORING_KEYS)}")
-    values = located(flatten(document["config"]), document["directory"])
+    values = stored_values(document)
     values |= {"mesh.data": 1, "mesh.fsdp": -1, "mesh.tensor": 1}
     values |= {"model.compute_dtype": document["compute_dtype"]}
     values |= {"process.rewards": "", "process.outcome_weight": 1.0}
     values |= {"advantage.estimator": "group", "loss.surrogate": "clip", "loss.function": ""}
+    values |= {"optimizer.name": "adamw"}
     trained = from_flat(values)
     values["eval.metric"] = "pass@1"  # valid for any eval.samples; `trained` selects the step
     has_test = trained.eval.every or trained.task.kind == "gsm8k" or trained.task.eval_file
@@ -162,7 +162,7 @@ def export(run: Location, to: Location, *, step: int | None = None) -> int:
     document = directory.require_config()
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise UsageError(f"--to: {target} exists and is not an empty folder")
-    config = from_flat(located(flatten(document["config"]), document["directory"]))
+    config = from_flat(stored_values(document))
     step = _chosen_step(directory, config, step)
     source, mesh = _source(config, document), make_mesh(MeshConfig())
     model = _policy(directory, config, source, mesh, step)
@@ -197,7 +197,7 @@ def _chosen_step(run: RunDirectory, config: RunConfig, step: int | None) -> int:
         step = saved[-1] if best is None else best
     available = sorted({*saved, *([] if config.warm_start.steps else [0])})
     if step not in available:
-        raise UsageError(f"--step: {run.path} has no checkpoint of step {step}, only {available}")
+        raise UsageError(f"{run.path} has no checkpoint of step {step}, only {available}")
     return step
 
 

@@ -9,12 +9,14 @@ from grpo_jax.models.transformer import Weights
 from grpo_jax.records.batch import Batch, Predictions, Record, Selection, take
 from grpo_jax.rollout.collect import MINIBATCHES
 from grpo_jax.training.config import RunConfig
-from grpo_jax.training.learner import Learner, Minibatch, Outcome, Sequences, summarize
+from grpo_jax.training.learner import Learner, Minibatch, Sequences, Update, summarize
 from grpo_jax.training.losses import PolicyLoss, ValueLoss
 from grpo_jax.training.state import State
 
 
-def predict(config: RunConfig, state: State, batch: Batch, selection: Selection) -> Predictions:
+def forward_passes(
+    config: RunConfig, state: State, batch: Batch, selection: Selection
+) -> Predictions:
     """The forward passes that the advantages need, if any."""
     policy, sequences, found = state.policy, _sequences(batch), {}
     if not (wanted := config.predictions):
@@ -39,11 +41,11 @@ def update(
     if state.past:
         state.past = [*state.past[1:], state.frozen_policy()]
     minibatches = [
-        _for_policy(config, state, part, stale or (state.policy.weights if later else None))
-        for later, part in enumerate(parts)  # the first update's own pass gives its old policy
+        _for_policy(config, state, part, stale or (state.policy.weights if i > 0 else None))
+        for i, part in enumerate(parts)  # the first update's own pass gives its old policy
     ]
     del stale
-    outcomes = _epochs(config, state.policy, minibatches, rates[0])
+    updates = _epochs(config, state.policy, minibatches, rates[0])
     of_critic = []
     if critic := state.critic:
         of_critic = _epochs(config, critic, [_for_critic(critic, part) for part in parts], rates[1])
@@ -51,7 +53,7 @@ def update(
         state.reference = state.frozen_policy()
 
     def figures() -> dict[str, Any]:
-        line = summarize(outcomes) | {"updates": len(outcomes)}
+        line = summarize(updates) | {"updates": len(updates)}
         line.pop("nll", None)  # of the rollouts that happened to be computed
         if config.update.old_policy == "recorded":  # the trainer's own were never computed
             line["sampler_gap"] = None
@@ -62,7 +64,7 @@ def update(
 
 def _epochs(
     config: RunConfig, learner: Learner, minibatches: list[Minibatch], rate: float
-) -> list[Outcome]:
+) -> list[Update]:
     return [learner.update(mini, rate) for _ in range(config.update.epochs) for mini in minibatches]
 
 

@@ -81,6 +81,11 @@ def _demonstrations(
     else:
         samples = [extended(unstarted(()), text, sampled=True) for text in texts.values()]
         longest = max(map(len, texts.values()))
-        span = span if longest <= span else power_of_two(longest)
+        if longest > span:
+            terminal.say_once(
+                f"warning: some demonstrations are longer than rollout.max_new_tokens={span}, so "
+                "answers like them will be cut off"
+            )
+            span = power_of_two(longest)
     tokens, mask = (stacked(samples, field, span) for field in ("tokens", "sampled"))
     return Sequences(prompts, np.arange(len(prompts)), tokens), mask

@@ -35,6 +35,7 @@ def test_cached_log_probabilities_and_entropies_equal_a_whole_forward_pass(sampl
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 2e-5), ("bfloat16", 0.02)])
+@pytest.mark.four_cpus
 def test_unstacked_layers_sample_as_stacked_ones(monkeypatch, dtype, tolerance):
     expected = sample(Sampling(10), network={"dtype": dtype})
     monkeypatch.setattr("grpo_jax.kernels.layer_stack._UNSTACK_FROM", 1)
@@ -54,6 +55,7 @@ def test_a_rollout_ends_with_its_first_stop_id_or_at_the_cap():
         assert cut.tokens.tolist() == whole[:length]
 
 
+@pytest.mark.four_cpus
 def test_dropping_finished_rows_changes_no_rollout(monkeypatch):
     narrowed = []
     narrow = decoding.narrow

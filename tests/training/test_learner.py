@@ -11,7 +11,7 @@ import pytest
 from grpo_jax import LossConfig, policy_loss
 from grpo_jax.models import sharding, weights
 from grpo_jax.training.config import OptimizerConfig
-from grpo_jax.training.learner import Learner, Outcome, Sequences, summarize
+from grpo_jax.training.learner import Learner, Sequences, Update, summarize
 from grpo_jax.training.losses import PolicyLoss
 from grpo_jax.training.method import load_optimizer
 from tests.support import (
@@ -87,7 +87,7 @@ def learner_and_minibatch(loss, data, mesh=None, policy=POLICY, base=None, **opt
 def tuned(loss, data, **options):
     learner, mini = learner_and_minibatch(loss, data, **options)
     grads, sums = learner.gradient(mini)
-    line = summarize([Outcome(sums, mini.tokens, 0.0)])
+    line = summarize([Update(sums, mini.tokens, 0.0)])
     return line["loss"], grads, line, mini
 
 
@@ -147,7 +147,7 @@ def test_old_log_probabilities_stay_those_of_the_sampling_policy():
     assert first["clip_fraction"] == first["approx_kl"] == 0
     moved = jax.device_get(learner.trained)
     grads, sums = learner.gradient(mini)
-    second = summarize([Outcome(sums, mini.tokens, 0.0)])
+    second = summarize([Update(sums, mini.tokens, 0.0)])
     value, expected, metrics = naive(LossConfig(), rollouts(), policy=moved, old=POLICY)
     assert metrics["clip_fraction"] > 0.1
     assert_trees_close(

@@ -171,7 +171,7 @@ def test_a_curriculum_that_has_retired_everything_says_so(tmp_path, capsys):
         ({"tree.depth": 1}, "rollout.step_tokens"),
         (EPISODES | {"tree.depth": 1}, "episodes cannot fork"),
         ({"advantage.estimator": "tree"}, "needs a tree.depth"),
-        ({"process.rewards": "mase"}, "process.rewards: 'mase' is none of"),
+        ({"process.rewards": "mase"}, "process.rewards must be one of maze"),
         ({"process.rewards": "environment"}, "needs task.environment"),
         ({"task.rewards": "model:/nowhere"}, "task.rewards: /nowhere is not a folder"),
         ({"task.environment": "maze"}, "one move a turn"),

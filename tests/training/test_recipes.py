@@ -176,7 +176,7 @@ def trainers_step(settings, scale=1.0):
         ),
     )
     selection = select(batch, config.shaping, config.rollout)
-    predictions = update.predict(config, now, batch, selection)._replace(
+    predictions = update.forward_passes(config, now, batch, selection)._replace(
         values=VALUES.reshape(-1, T)
     )
     credit = method.estimator.credit(1, batch, selection, predictions)
