@@ -77,7 +77,7 @@ def check_readme(page):
 
 def check_own_method(page):
     """Its functions are the examples', which other tests train with."""
-    with mock.patch.object(presets, "quickstart", lambda: config.make_config(SMALL)):
+    with mock.patch.object(presets, "quickstart", return_value=config.make_config(SMALL)):
         names, x = run_page(page), np.array([[0.5, 1.5]])
     assert (len(names["rewards"]), names["scores"]["samples"], len(names["runs"])) == (3, 4, 2)
     assert (names["power"](x) == find("examples/my_estimator.py:power")(x)).all()

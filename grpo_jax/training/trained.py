@@ -11,8 +11,8 @@ from typing import Any
 import safetensors
 from jax.sharding import Mesh
 
-from grpo_jax import functions, runtime, terminal
-from grpo_jax.config import from_flat, typed
+from grpo_jax import runtime, terminal
+from grpo_jax.config import check_options, from_flat, typed
 from grpo_jax.engine.engine import Engine
 from grpo_jax.errors import UsageError
 from grpo_jax.models import weights
@@ -126,8 +126,7 @@ def open_checkpoint(
     source = _source(trained, document)
     data = {"examples": rows, "eval_examples": rows}
     task = open_task(config, hold_out=held_out or config.eval.every > 0, **data)
-    asked = [key.removeprefix("task.options.") for key in overrides if "task.options." in key]
-    functions.all_options("task", config.task.functions, asked)
+    check_options([config], overrides)
     if (
         trained.eval.every
         and rows is None
