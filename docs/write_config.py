@@ -31,11 +31,9 @@ def page() -> str:
     for section, group in itertools.groupby(fields().items(), lambda kv: kv[0].rpartition(".")[0]):
         rows = [f"## {section or 'The run'}", "", "| Key | Default | Meaning |", "|---|---|---|"]
         for key, field in group:
-            default = (
-                "unset"
-                if (value := field.metadata["default"]) in (None, "", (), {})
-                else f"`{value}`"
-            )
+            value = field.metadata["default"]
+            shown = f"`{value}`".replace("\n", "\\n")
+            default = "unset" if value in (None, "", (), {}) else shown
             choices = ", ".join(f"`{c}`" for c in field.metadata.get("choices", ()) if c != "")
             own = ", or your own" * field.metadata["code"]
             meaning = field.metadata["doc"] + (f" One of {choices}{own}." if choices else "")

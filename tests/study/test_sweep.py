@@ -135,7 +135,9 @@ def test_a_failed_run_is_reported_and_the_rest_go_on(tmp_path, capsys):
 @pytest.mark.slow
 def test_runs_side_by_side_equal_runs_in_turn(tmp_path):
     directory = SweepDirectory(tmp_path / "sweep")
-    runs = design(presets.quickstart(), None, TINY, {"task.rewards": ["maze", "absent"]}, 2)
+    (tmp_path / "judge.py").write_text("def score(completions):\n    raise OSError('absent')\n")
+    rewards = ["maze", f"{tmp_path / 'judge.py'}:score"]
+    runs = design(presets.quickstart(), None, TINY, {"task.rewards": rewards}, 2)
     assert sweep.run_sweep(directory, runs, launch.SideBySide(2)) == 2
     assert ["absent" in (entry.error or "") for entry in directory.read()] == [0, 0, 1, 1]
     train_tiny(tmp_path / "alone", {"seed": 1})
