@@ -245,8 +245,12 @@ def _uniforms(keys: Sequence[Key], span: int) -> np.ndarray:
     parts = []
     for (stream, _), together in itertools.groupby(keys, lambda key: (key[:-1], key[-1] // 256)):
         stretches = np.array([key[-1] for key in together])
-        # NumPy pads a seed to four numbers with zeros, so a short one needs its length too.
-        seed = np.random.SeedSequence(stream, spawn_key=[len(stream)] * (len(stream) <= 4))
+        # NumPy pads a seed to four numbers with zeros, so a short one needs its length too. Its
+        # larger pool keeps it apart from the long seed that ends in that number.
+        if len(stream) <= 4:
+            seed = np.random.SeedSequence(stream, spawn_key=[len(stream)], pool_size=8)
+        else:
+            seed = np.random.SeedSequence(stream)
         first, bits = int(stretches.min()), np.random.PCG64(seed)
         shape = (stretches.max() - first + 1, span, 2)
         drawn = np.random.Generator(bits.advance(first * span)).random(shape, np.float32)

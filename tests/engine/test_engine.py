@@ -190,5 +190,6 @@ def test_requests_wait_for_weights():
 
 
 def test_keys_that_differ_only_by_zeros_have_their_own_random_numbers():
-    drawn = wave._uniforms([(5,), (0, 5), (0, 0, 5), (0, 0, 0, 0, 5), (0, 0, 0, 0, 0, 5)], 4)
+    keys = [(0,) * n + (5,) for n in range(7)] + [(0, 0, 0, 0, 4, 5)]
+    drawn = wave._uniforms(keys, 4)
     assert len(np.unique(drawn)) == drawn.size

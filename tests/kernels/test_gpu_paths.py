@@ -40,9 +40,8 @@ def test_decoding_gives_the_portable_log_probabilities(shards):
         wave = decoding.start(mesh, cache, hidden, np.array([8, 3]), uniforms, done)
         model = Transformer(a, "bfloat16", mesh=mesh, attention=kernel)
         arguments = (model, mesh, policy, wave, rule, done, 6, 0)
-        assert ("pallas_call" in str(decoding.decode.trace(*arguments).jaxpr)) == (
-            kernel == "cudnn"
-        )
+        traced = jax.jit(decoding.decode.__wrapped__, static_argnums=(0, 1)).trace(*arguments)
+        assert ("pallas_call" in str(traced.jaxpr)) == (kernel == "cudnn")
         return decoding.decode(*arguments).rows
 
     fused, portable = decoded("cudnn"), decoded("portable")
