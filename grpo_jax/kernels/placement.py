@@ -4,6 +4,8 @@ Training splits a batch over `BATCH`, and gathers one layer's weights at a time.
 logits leave the weights where they are, split over `FEATURES`, and move the activations.
 """
 
+import os
+
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
@@ -28,6 +30,11 @@ def device_kind(mesh: Mesh) -> str:
 
 def is_one_cpu(mesh: Mesh | None) -> bool:
     return mesh is not None and mesh.size == 1 and platform(mesh) == "cpu"
+
+
+def cores() -> list[int]:
+    """The CPU cores that this process may use."""
+    return sorted(getattr(os, "sched_getaffinity", lambda _: range(os.cpu_count() or 1))(0))
 
 
 def has_fsdp(mesh: Mesh | None) -> bool:

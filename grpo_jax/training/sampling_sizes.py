@@ -21,7 +21,8 @@ def sampling_sizes(
     """`memory` is what sampling may use on a device, and `prompt` the longest that is likely."""
     rollout, shards, on_cpu = config.rollout, row_shards(mesh), placement.platform(mesh) == "cpu"
     small = on_cpu and a.width < SMALL_WIDTH
-    if small and mesh.size == 1 and rollout.wave_size != 1:
+    one_core = small and len(placement.cores()) == 1  # as in a sweep with a job for each core
+    if small and not one_core and mesh.size == 1 and rollout.wave_size != 1:
         shards = 2  # each of two cores decodes on its own
     span, page = rollout.max_new_tokens, cache_attention.page_size(mesh)
     per_token = 2 * a.attention_layers * a.kv_heads * a.head_size * (4 if dtype == "float32" else 2)
@@ -36,7 +37,7 @@ def sampling_sizes(
     cap = 256 if small else 128 if on_cpu else 512
     most = min(most, max(1, rollout.wave_size // shards) if rollout.wave_size else cap)
     batch = -(-rollout.prompts_per_step * rollout.group_size // shards)
-    slots, widths = _widths(config, batch, most, small=small, on_cpu=on_cpu)
+    slots, widths = _widths(config, batch, most, small=small and not one_core, on_cpu=on_cpu)
 
     grows = on_cpu and not rollout.cache_tokens
     allowed = min(config.prompt.max_tokens, max(4 * prompt, 1024) if grows else a.max_positions)

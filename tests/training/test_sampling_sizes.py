@@ -5,6 +5,7 @@ import pytest
 
 from grpo_jax import UsageError
 from grpo_jax.config import make_config, resolve
+from grpo_jax.kernels import placement
 from grpo_jax.models.architecture import Architecture
 from grpo_jax.records.audit import read_records
 from grpo_jax.records.run import RunDirectory
@@ -28,7 +29,17 @@ def test_no_more_rollouts_are_decoded_at_once_than_the_user_allows(most):
     assert 1 <= sizes.shards * max(sizes.widths) <= most
 
 
-def test_slots_cache_and_devices_change_no_token(tmp_path):
+@pytest.mark.parametrize(
+    ("cores", "shards", "slots"), [([3], 1, 128), ([0, 1], 2, 32), (range(8), 2, 32)]
+)
+def test_a_small_model_splits_its_slots_only_if_it_has_two_cores(monkeypatch, cores, shards, slots):
+    monkeypatch.setattr(placement, "cores", lambda: list(cores))
+    batch = {"rollout.prompts_per_step": 16, "rollout.group_size": 8}
+    sizes = tiny_setup(LONG | batch).model.sizes.sampling
+    assert (sizes.shards, sizes.slots) == (shards, slots)
+
+
+def test_slots_cache_cores_and_devices_change_no_token(tmp_path, monkeypatch):
     def sampled(name, settings):
         train_tiny(tmp_path / name, BRIEF | {"optimizer.learning_rate": 0} | settings)
         run = RunDirectory(tmp_path / name)
@@ -42,6 +53,8 @@ def test_slots_cache_and_devices_change_no_token(tmp_path):
     tokens, recomputed = sampled("full", {"rollout.cache_tokens": 112})
     np.testing.assert_array_equal(tokens, expected)
     assert recomputed > 0
+    monkeypatch.setattr(placement, "cores", lambda: [0])
+    np.testing.assert_array_equal(sampled("one core", {})[0], expected)
 
 
 def sizes_for(settings):

@@ -15,6 +15,7 @@ from typing import Any, Protocol
 from grpo_jax import terminal
 from grpo_jax.config import to_dict
 from grpo_jax.errors import UsageError
+from grpo_jax.kernels import placement
 from grpo_jax.records import files
 from grpo_jax.records.run import RunDirectory
 from grpo_jax.records.sweep import SweepDirectory, SweepEntry
@@ -299,8 +300,7 @@ def _device_shares(workers: int) -> list[dict[str, str]]:
         variable = "CUDA_VISIBLE_DEVICES"
         units = (os.environ.get(variable) or ",".join(map(str, range(int(count))))).split(",")
     else:
-        cores = getattr(os, "sched_getaffinity", lambda _: range(os.cpu_count() or 1))(0)
-        variable, units = "GRPO_JAX_CORES", list(map(str, sorted(cores)))
+        variable, units = "GRPO_JAX_CORES", list(map(str, placement.cores()))
     if workers > len(units):
         raise UsageError(f"--jobs {workers} is more than this machine's {len(units)} {platform}s")
     size, alone = len(units) // workers, {}
