@@ -1,5 +1,6 @@
 """Plain Python functions as an environment: the model calls them until it answers."""
 
+import ast
 import contextlib
 import functools
 import inspect
@@ -7,6 +8,8 @@ import itertools
 import json
 import os
 import re
+import threading
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,13 +23,13 @@ from grpo_jax.user_code import source_fingerprint
 CALL_FORMAT = '<tool_call>{"name": NAME, "arguments": {...}}</tool_call>'
 MOST_CALLS = 16  # in one turn
 
-# OLMo 3 writes Python in `<function_calls>`. That is found, so that it gets an error to read.
 _TAGGED = re.compile(r"<(tool_call|function_calls)>(.*?)(?:</\1>|\Z)", re.DOTALL)
 # Llama 3 writes the object alone, and Mistral a list of them after a special token.
 _BARE = re.compile(r'\s*(?:\{\s*"(?:name|type)"\s*:|\[\{"name": "\w+", "arguments":)')
 _FUNCTION = re.compile(r"\s*<function=([^>]*)>(.*)</function>\s*", re.DOTALL)  # Qwen3.5's form
 _PARAMETER = re.compile(r"<parameter=([^>]*)>\n?(.*?)\n?</parameter>", re.DOTALL)
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
+_ONE_PARSER = threading.Lock()  # episodes run in threads, which share the filters of warnings
 _JSON_TYPES: dict[str, tuple[type, ...]] = {
     "string": (str,),
     "integer": (int,),
@@ -128,10 +131,12 @@ class Toolbox:
 
 def _calls(action: str, takes: Takes) -> list[dict[str, Any]]:
     """The `name` and `arguments` of each call in a turn."""
-    tagged = [text for _, text in _TAGGED.findall(action)]
-    texts = tagged or ([action] if _BARE.match(action) else [])
-    calls = []
-    for request in (each for text in texts for each in _xml(text, takes) or _requests(text)):
+    texts = _TAGGED.findall(action) or ([("", action)] if _BARE.match(action) else [])
+    calls, requests = [], []
+    for tag, text in texts:
+        python = tag == "function_calls"
+        requests += _python(text) if python else _xml(text, takes) or _requests(text)
+    for request in requests:
         fields = request if isinstance(request, dict) else {}
         arguments = fields.get("arguments", fields.get("parameters", {}))
         if isinstance(arguments, str):  # as in OpenAI's messages
@@ -152,6 +157,29 @@ def _xml(text: str, takes: Takes) -> list[Any]:
             with contextlib.suppress(ValueError, RecursionError):
                 arguments[key] = json.loads(_PYTHON_WORDS.get(value, value))
     return [{"name": name, "arguments": arguments}]
+
+
+def _python(text: str) -> list[Any]:
+    """OLMo 3 writes `name(key=value)` on each line. The values are literals, and are never run."""
+    requests = []
+    try:
+        with _ONE_PARSER, warnings.catch_warnings(action="ignore"):  # of escapes such as "\d"
+            lines = ast.parse(text.strip()).body
+        for line in lines:
+            match _JsonWords().visit(line):
+                case ast.Expr(ast.Call(ast.Name(name), [], keywords)):
+                    values = {keyword.arg: ast.literal_eval(keyword.value) for keyword in keywords}
+                    requests.append({"name": name, "arguments": json.dumps(values)})
+    except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+        requests = []
+    if not requests or len(requests) < len(lines):
+        raise _MalformedError("write each call on a line of its own, as NAME(KEY=VALUE, ...)")
+    return requests
+
+
+class _JsonWords(ast.NodeTransformer):
+    def visit_Name(self, node: ast.Name) -> ast.AST:
+        return ast.Constant(json.loads(node.id)) if node.id in _PYTHON_WORDS.values() else node
 
 
 def _requests(text: str) -> list[Any]:

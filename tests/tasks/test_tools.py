@@ -96,6 +96,10 @@ def box():
         ('<tool_call>[{"name": "calculator", "arguments": {"expression": "3"}}]', ["3"]),
         (' [{"name": "calculator", "arguments": {"expression": "4"}}]', ["4"]),
         (xml_call("calculator", expression=5), ["5"]),
+        (
+            "<function_calls>\ncalculator(expression='6')\nrepeat(word=\"null\",\n times=1)\n",
+            ["6", '["null"]'],
+        ),
         (xml_call("repeat", word=" a\n\nb\n", times=1), ['[" a\\n\\nb\\n"]']),
     ],
 )
@@ -117,13 +121,26 @@ def test_calls_as_each_family_writes_them(box, action, observations):
         '{"name": "repeat", "arguments": [1]}',
         xml_call("abacus", beads=1),
         xml_call("repeat", word="a", times="twice"),
-        '<function_calls>repeat(word="a")</function_calls>',
+        *(
+            f"<function_calls>{text}</function_calls>"
+            for text in (
+                *("", "repeat('a')", "repeat(word=str(1))", "repeat(word=b'a')", "repeat(word='a"),
+                *("repeat(word='a')\nimport os", "repeat(**{'word': 'a'})", "-" * 100_000 + "1"),
+            )
+        ),
     ],
-    ids=range(12),
+    ids=range(19),
 )
 def test_a_malformed_call_is_an_observation(box, action):
     step = box.step(action)
     assert (step.malformed, step.done, step.observation[:7]) == (True, False, "error: ")
+
+
+def test_a_call_in_python_may_hold_the_words_of_json_or_of_python():
+    turn = "<function_calls>f(a=[true, None], b={'c': null, 'd': -1.5})</function_calls>"
+    chat = [{"role": "assistant", "content": turn}, {"role": "tool", "content": ""}]
+    (made,) = tools.with_calls(chat)[0]["tool_calls"]
+    assert made["function"]["arguments"] == {"a": [True, None], "b": {"c": None, "d": -1.5}}
 
 
 def test_a_turn_without_a_call_is_the_answer(box):
