@@ -27,7 +27,7 @@ _FILES = (
 
 
 class Tokenizer(Protocol):
-    stop_ids: tuple[int, ...]  # the first ends a demonstration
+    stop_ids: tuple[int, ...]  # the first is the tokenizer's own EOS
     chat_template: Any  # None without one
 
     def chat(self, messages: Messages, arguments: Mapping[str, Any], *, whole: bool = False) -> str:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import datetime
+import functools
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -188,6 +189,20 @@ class Renderer:
             before, after = self._template_joins(role, 1)
             return [before, *self.tokenizer.encode(["\n"] * (count - 1), add_special=False), after]
         raise UsageError("the chat template of model.name cannot render several turns")
+
+    def stop_token(self, example: Example) -> list[int]:
+        """What ends a demonstration. Gemma's template ends a turn with another token than EOS."""
+        stops = self.tokenizer.stop_ids
+        return list(stops[:1] if self.is_raw(example) else self._turn_end or stops[:1])
+
+    @functools.cached_property
+    def _turn_end(self) -> list[int]:
+        turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": PLACEHOLDER}]
+        with contextlib.suppress(jinja2.TemplateError, TypeError, ValueError):
+            text = self.tokenizer.chat(turns, self.config.arguments(), whole=True)
+            (after,) = self.tokenizer.encode([text.partition(PLACEHOLDER)[2]], add_special=False)
+            return [token for token in after if token in self.tokenizer.stop_ids][:1]
+        return []
 
     def is_raw(self, example: Example) -> bool:
         """Whether a prompt goes to the model without a chat template."""

@@ -18,8 +18,8 @@ def recite(
     """The episodes in which the model says each prompt's text, a turn at a time."""
     seeds = group_seeds((collector.seed, WARM_START, step), len(prompts)).tolist()
     groups = [Group((i,), prompt, 1, seeds[i]) for i, prompt in enumerate(prompts)]
-    stop = collector.renderer.tokenizer.stop_ids[:1]
-    engine: Any = _Recital({(i, 0): text for i, text in enumerate(texts)}, list(stop))
+    stops = {(i, 0): collector.renderer.stop_token(p.example) for i, p in enumerate(prompts)}
+    engine: Any = _Recital({(i, 0): text for i, text in enumerate(texts)}, stops)
     with contextlib.closing(Environments(collector.episode, collector.renderer)) as environments:
         Driver(engine, environments, collector.config.sampling, collector.steps).finish(groups)
     return [segment.sample for segment in leaves(groups)]
@@ -30,8 +30,8 @@ class _Recital:
 
     stalled = False
 
-    def __init__(self, demonstrations: Mapping[Key, list[int]], stop: list[int]) -> None:
-        self._left, self._stop = dict(demonstrations), stop
+    def __init__(self, texts: Mapping[Key, list[int]], stops: Mapping[Key, list[int]]) -> None:
+        self._left, self._stops = dict(texts), stops
         self._recited: list[Sample] = []
 
     @property
@@ -39,15 +39,13 @@ class _Recital:
         return len(self._recited)
 
     def submit(self, tokens: Any, keys: Sequence[Key], sampling: Sampling, **how: Any) -> None:
-        (key,), span = keys, sampling.max_new_tokens
+        (key,), span, stop = keys, sampling.max_new_tokens, self._stops[keys[0]]
         sample = extended(how["parent"], tokens) if how["parent"] else unstarted(tokens, key)
         count = min(how["pause_after"] or span, span - len(sample.tokens))
-        turn, self._left[key] = self._left[key][:count] or self._stop, self._left[key][count:]
+        turn, self._left[key] = self._left[key][:count] or stop, self._left[key][count:]
         sample = extended(sample, turn, sampled=True)
         unstopped = "length" if len(sample.tokens) == span else "paused"
-        self._recited.append(
-            sample._replace(finish="stop" if turn[-1:] == self._stop else unstopped)
-        )
+        self._recited.append(sample._replace(finish="stop" if turn[-1:] == stop else unstopped))
 
     def run(self, wait: bool) -> list[Sample]:
         recited, self._recited = self._recited, []

@@ -82,11 +82,10 @@ def _demonstrations(
     collector: Collector, examples: Sequence[Example], step: int
 ) -> tuple[Sequences, np.ndarray]:
     renderer, sampling = collector.renderer, collector.config.sampling
-    stop, span = renderer.tokenizer.stop_ids[:1], sampling.max_new_tokens
-    prompts = renderer.render(examples)
+    span, prompts = sampling.max_new_tokens, renderer.render(examples)
     context, written = renderer.room + span, list(map(demonstration, examples))
     encoded = encode_bounded(renderer.tokenizer, written, context, add_special=False)
-    texts = [[*ids, *stop] for ids in encoded]
+    texts = [ids + renderer.stop_token(e) for ids, e in zip(encoded, examples, strict=True)]
     if collector.task.stages:
         samples = recite(collector, prompts, texts, step)
     else:

@@ -56,6 +56,19 @@ def test_where_roles_must_alternate_several_observations_share_a_message(tmp_pat
     assert render.between_turns(example, observations, stopped=True) == expected
 
 
+@pytest.mark.parametrize(
+    ("stops", "chat", "expected"), [([1, 2], True, 2), ([1, 2], False, 1), ([1], True, 1)]
+)
+def test_a_demonstration_ends_as_the_template_ends_a_turn(tmp_path, stops, chat, expected):
+    template = TEMPLATE.replace("</s>", "<end>\n")  # EOS is 1, and <end> is 2
+    write_checkpoint(tmp_path, {"eos_token_id": stops}, template=template)
+    config = resolve(presets.files(), {"model.name": str(tmp_path), "prompt.chat": chat})
+    rows = [{"prompt": "2+2?", "answer": "4"}]
+    _, collector = open_inputs(config, examples=rows, eval_examples=[{**rows[0], "prompt": "3+1?"}])
+    sequences, mask = _demonstrations(collector, collector.task.train[:1], 0)
+    assert sequences.tokens[mask].tolist()[1:] == [expected]
+
+
 def test_without_a_template_a_string_stays_raw_and_messages_are_refused(tmp_path):
     render = renderer(tmp_path, template=None)
     assert rendered(render, "2+2=").text == "2+2="
