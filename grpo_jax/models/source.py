@@ -93,6 +93,7 @@ class ModelSource:
     scalar_head: bool = False
     vocabulary: tuple[str, ...] | None = None  # of a random model
     adapter: adapters.Adapter | None = None  # is added to the folder's weights as they are read
+    ignores_tied_head: bool = False  # as runs of format 1 did, even if it is not the embedding
 
     def weight_files(self) -> list[Path]:
         assert self.folder is not None

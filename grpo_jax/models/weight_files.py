@@ -143,7 +143,7 @@ class Files:
             )
         return values
 
-    def check(self, scalar_head: bool) -> None:
+    def check(self, source: ModelSource) -> None:
         """Refuses a tensor that is missing or does not fit, and one that nothing reads."""
         where, tensors, expected = self.where, self.tensors, self.layout.shapes()
         for key, shape in expected.items():
@@ -155,9 +155,10 @@ class Files:
                 raise UsageError(f"{where}: {key} has the unsupported type {kind}")
         table, head = (self.layout.name((name,)) for name in ("embed_tokens", "lm_head"))
         known = {*expected, *self.layout.unread, head}
-        if scalar_head:
+        tied = head in tensors and head not in expected and not source.ignores_tied_head
+        if source.scalar_head:
             known |= {"score.weight", "score.bias"}
-        elif head in tensors and head not in expected and not self._equal(head, table):
+        elif tied and not self._equal(head, table):
             raise UsageError(
                 f"{where}: config.json ties {head} to {table}, but the two differ. Set "
                 "tie_word_embeddings to false there, to use both"
@@ -197,7 +198,7 @@ def open_files(source: ModelSource) -> Iterator[Files]:
             unread=tuple(filter(_OTHER_PARTS.match, tensors)),
         )
         files = Files(f"model.name: {source.folder}", tensors, layout)
-        files.check(source.scalar_head)
+        files.check(source)
         yield files
 
 

@@ -70,7 +70,7 @@ def train(
     settings = identity.dated(settings, hosts.from_leader(lambda: identity.date_of([run])))
     for warning in idle([settings], changed(config, overrides)):
         terminal.say(f"warning: {warning}")
-    parts = open_run(settings, examples=examples, eval_examples=eval_examples)
+    parts = open_run(settings, Loaded(version), examples=examples, eval_examples=eval_examples)
     return run_training(settings, *parts, run, callbacks=callbacks)
 
 

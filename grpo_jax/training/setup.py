@@ -1,5 +1,6 @@
 """Builds a run's task, model and collector from its settings, refusing what cannot work."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -13,6 +14,7 @@ from grpo_jax.models import sharding, weights
 from grpo_jax.models.model import Model
 from grpo_jax.models.source import ModelSource, open_model
 from grpo_jax.models.transformer import Transformer
+from grpo_jax.records.files import FORMAT_VERSION
 from grpo_jax.rollout.chat_warnings import chat_warnings
 from grpo_jax.rollout.collect import Collector
 from grpo_jax.rollout.prompts import Renderer
@@ -32,9 +34,14 @@ T = TypeVar("T")
 
 
 class Loaded:
-    """The last of each kind of thing that was loaded, for a sweep's next run to use again."""
+    """The last of each kind of thing that was loaded, for a sweep's next run to use again.
 
-    def __init__(self) -> None:
+    Attributes:
+      format_version: That of the release which began the run.
+    """
+
+    def __init__(self, format_version: int = FORMAT_VERSION) -> None:
+        self.format_version = format_version
         self._last: dict[str, tuple[str, Any]] = {}
 
     def get(self, kind: str, depends_on: object, load: Callable[[], T]) -> T:
@@ -75,13 +82,15 @@ def open_inputs(
         demonstration(task.train[0])
     of_text = of_task, task.fingerprint, config.prompt
     of_source = config.model, config.model.name or of_text  # a random model's words are the task's
-    source = loaded.get("source", of_source, lambda: _checked(open_source(config, task)))
+    version = loaded.format_version
+    source = loaded.get("source", of_source, lambda: _checked(open_source(config, task), version))
     of_prompts = of_source, of_text, config.rollout.max_new_tokens
     fitted, renderer = loaded.get("prompts", of_prompts, lambda: fit_prompts(config, task, source))
     return source, make_collector(config, fitted, source, renderer)
 
 
-def _checked(source: ModelSource) -> ModelSource:
+def _checked(source: ModelSource, format_version: int) -> ModelSource:
+    source = dataclasses.replace(source, ignores_tied_head=format_version == 1)
     if source.folder is not None:
         weights.check_tensors(source)
     return source

@@ -21,7 +21,7 @@ from grpo_jax.models.sharding import MeshConfig, make_mesh
 from grpo_jax.models.source import ModelSource, open_model
 from grpo_jax.models.transformer import Weights
 from grpo_jax.records import files
-from grpo_jax.records.run import RunDirectory
+from grpo_jax.records.run import RunDirectory, first_format
 from grpo_jax.rollout.collect import EVALUATION, Collector
 from grpo_jax.tasks.rewards import BUILT_IN
 from grpo_jax.training import evaluation, identity
@@ -306,7 +306,7 @@ def starting_source(config: RunConfig, document: dict[str, Any]) -> ModelSource:
             f"model.name: {config.model.name} has changed since the run started. Put back "
             "the model that it started from"
         )
-    return source
+    return dataclasses.replace(source, ignores_tied_head=first_format(document) == 1)
 
 
 def saved_policy(

@@ -4,13 +4,17 @@ import contextlib
 import json
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
+from safetensors.numpy import load_file
 
 import grpo_jax
 from grpo_jax.cli.main import main
+from grpo_jax.models.weight_files import Files
 from grpo_jax.settings import flatten
 from tests.released.record import RUNS, command, logged
+from tests.support import train_tiny, write_checkpoint
 
 ARCHIVES = sorted(Path(__file__).parent.glob("format_*.tar.xz"))
 SINGLE = [name for name in RUNS if name != "sweep"]
@@ -61,3 +65,20 @@ def test_a_stored_sweep_reports(stored):
     assert main(["report", "sweep"]) == 0
     table = grpo_jax.load_sweep("sweep").to_pydict()
     assert (table["recipe"], table["status"]) == (["dapo", "cispo"], ["finished"] * 2)
+
+
+def test_only_a_run_of_format_1_goes_on_without_a_tied_output_matrix_that_differs(tmp_path):
+    def edit(tensors):
+        tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"] + 1
+
+    model = write_checkpoint(tmp_path / "model", {"tie_word_embeddings": True}, edit)
+    run, brief = tmp_path / "run", {"model.name": str(model), "warm_start.steps": 0, "steps": 1}
+    with mock.patch.object(Files, "_equal", return_value=True):  # format 1 did not compare them
+        train_tiny(run, brief | {"eval.every": 0})
+    with pytest.raises(grpo_jax.UsageError, match="the two differ"):
+        grpo_jax.export(run, tmp_path / "refused")
+    document = json.loads((run / "config.json").read_text())
+    (run / "config.json").write_text(json.dumps(document | {"first_format": 1}))
+    assert train_tiny(run, brief | {"eval.every": 0, "steps": 2})["step"] == 2
+    assert grpo_jax.export(run, tmp_path / "exported") == 2
+    assert "lm_head.weight" not in load_file(tmp_path / "exported" / "model.safetensors")
