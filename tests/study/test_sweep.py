@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from grpo_jax import UsageError, presets
+from grpo_jax import UsageError, presets, terminal
 from grpo_jax.cli import options
 from grpo_jax.cli.main import main
 from grpo_jax.config import to_dict
@@ -31,6 +31,14 @@ def test_an_axis_or_flag_replaces_the_same_key_and_others_are_crossed():
     ]
     assert points(own, flags={"seed": "7"}) == [("std", 7), ("none", 7), ("mean", 7)]
     assert len(points(own, axes={"loss.kl_coef": ["0", "0.1", "1e-1"]})) == 24
+
+
+def test_a_configs_own_sweep_that_replaces_part_of_a_varied_recipe_is_pointed_out(capsys):
+    terminal.say_once.cache_clear()
+    points = [{"advantage.normalization": "std", "loss.entropy_coef": 0.1}]
+    design(presets.quickstart(), points, {}, {"recipe": ["grpo", "dr_grpo"]}, None)
+    (warning,) = capsys.readouterr().err.splitlines()
+    assert "sets advantage.normalization, which replaces recipe=dr_grpo's 'none'" in warning
 
 
 def test_one_at_a_time_starts_from_the_baseline():

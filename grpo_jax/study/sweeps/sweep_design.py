@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from ml_collections import ConfigDict
 
+from grpo_jax import recipes, terminal
 from grpo_jax.config import changed, check_options, idle, resolve, to_dict, typed
 from grpo_jax.errors import UsageError
 from grpo_jax.records.files import FORMAT_VERSION
@@ -56,6 +57,7 @@ def design(
     own = _own_points(points or [{}], {*replaced, *flags})
     if format_version == 1:
         own = [_with_one_metric(point) for point in own]
+    _warn_of_overridden_recipes(axes.get("recipe", ()), own)
     changes = [[{key: value} for value in values] for key, values in axes.items()]
     if one_at_a_time:
         changes = [[{}, *itertools.chain(*changes)]]
@@ -94,6 +96,18 @@ def _own_points(points: Sequence[Point], replaced: set[str]) -> list[Point]:
         kept = {key: value for key, value in settings.items() if key not in replaced}
         own.append(kept | {"label": label} if label and true else kept)
     return own
+
+
+def _warn_of_overridden_recipes(names: Sequence[str], points: Sequence[Point]) -> None:
+    """A variant would bear a recipe's name, and not be that method."""
+    for name in names:
+        for key, value in recipes.settings(name).items():
+            if any(point.get(key, value) != value for point in points):
+                terminal.say_once(
+                    f"warning: the config's own sweep sets {key}, which replaces recipe={name}'s "
+                    f"{value!r} in some runs. To compare the recipes as they are, use a config "
+                    "whose sweep does not set it"
+                )
 
 
 def _with_one_metric(point: Point) -> Point:
