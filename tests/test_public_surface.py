@@ -26,6 +26,7 @@ from grpo_jax.training.method_config import (
 
 LIST = Path(__file__).parent / "data" / "public_surface.txt"
 MODULES = ("objective", "objective.theory", "pmapped", "presets", "recipes", "tasks")
+INTERNAL = {"vacant", "take_counts", "steady"}  # of `Engine`, for the trainer's own use
 
 
 def called(member):
@@ -39,7 +40,8 @@ def shape_of(value):
         return ""
     own = vars(value) if inspect.isclass(value) else {}
     members = [n for n, m in own.items() if isinstance(m, property) or inspect.isfunction(m)]
-    members = "".join(f" .{name}{called(own[name])}" for name in members if name[0] != "_")
+    members = [name for name in members if name[0] != "_" and name not in INTERNAL]
+    members = "".join(f" .{name}{called(own[name])}" for name in members)
     if getattr(value, "_is_protocol", False):
         return members
 
@@ -47,7 +49,8 @@ def shape_of(value):
         default = ... if dataclasses.is_dataclass(p.default) else p.default
         return p.replace(annotation=p.empty, default=default)
 
-    arguments = inspect.Signature(list(map(plain, inspect.signature(value).parameters.values())))
+    given = inspect.signature(value).parameters
+    arguments = inspect.Signature([plain(p) for name, p in given.items() if name not in INTERNAL])
     return str(arguments).replace("Ellipsis", "...") + members
 
 
