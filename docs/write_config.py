@@ -20,6 +20,7 @@ those before any preset; [presets.py](../grpo_jax/presets.py) shows what each pr
 | Preset | Model | Task |
 |---|---|---|
 | `quickstart` | Two random layers, with a supervised warm start | 4×4 mazes |
+| `chain`, `search` | The same, with a longer warm start | The [reasoning testbeds](testbeds.md) |
 | `arithmetic` | SmolLM2-135M-Instruct | Sums, differences and products |
 | `gsm8k` | SmolLM2-135M-Instruct | GSM8K; offline, set `task.source_dir` |
 | `files` | SmolLM2-135M-Instruct | Your files |

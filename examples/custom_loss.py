@@ -1,6 +1,6 @@
 """A new loss from the library's parts: a quadratic penalty in place of the clip.
 
-    grpo-jax train --config=quickstart --workdir=runs/custom \
+    grpo-jax train --config=quickstart --workdir=runs/custom --config.update.minibatches=4 \
         --config.loss.function=examples/custom_loss.py:quadratic_loss
 
 The function has the signature of `token_losses` and returns per-token losses. The trainer
