@@ -12,8 +12,9 @@ from grpo_jax import presets
 
 ABOUT = """The paper (arXiv:2507.18071) finds that updates change which experts a token uses, which
 upsets GRPO's token ratios in Qwen3-30B-A3B. Here each of two layers has 8 experts, of which a token
-uses 2, and the model trains on `chain` for 80 steps of four minibatches. Replay reuses the experts
-that the old policy chose in the trainer."""
+uses 2. The model trains on `chain` for 10 steps of 128 prompts in 32 minibatches. With the paper's
+four minibatches only 0.16% of so shallow a model's routes change, which tests nothing. Replay
+reuses the experts that the old policy chose in the trainer."""
 TOKEN, REPLAY, SEQUENCE = "GRPO", "GRPO with routing replay", "GSPO"
 _TOKEN_RATIOS = GRPO | {"loss.clip_high": 0.27}
 _REROUTED = Mechanism(
@@ -50,7 +51,7 @@ STUDY = Study(
     on_testbed(
         presets.chain(),
         {"model.experts": 8, "model.active_experts": 2, "model.mlp_width": 64}
-        | {"steps": 80, "eval.every": 20, "update.minibatches": 4},
+        | {"steps": 10, "eval.every": 2, "rollout.prompts_per_step": 128, "update.minibatches": 32},
     ),
     {
         TOKEN: _TOKEN_RATIOS,
