@@ -18,7 +18,8 @@ from grpo_jax.study.analysis.runs import Run
 ABOUT = """The paper (arXiv:2503.20783) argues that dividing a response's loss by its length makes
 wrong answers grow, and that dividing by the std overweights the easiest and hardest prompts. Here
 the two divisors are crossed on `chain`, whose length limit leaves wrong answers room to grow, for
-130 steps. Lengths are means over the last quarter of training."""
+130 steps. Lengths are means over the last quarter of training. They also reflect accuracy: a better
+model is wrong only on the longer problems."""
 GRPO, LENGTH_ONLY, STD_ONLY, DR_GRPO = "GRPO", "÷ length only", "÷ std only", "Dr. GRPO"
 
 

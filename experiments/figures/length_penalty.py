@@ -13,7 +13,8 @@ from grpo_jax import presets
 
 ABOUT = """Arora and Zanette (arXiv:2502.04463) trade tokens for accuracy with one weight on a
 length penalty. Here `chain` trains for 100 steps with `shaping.length_output`, which is prime-rl's
-form of the penalty and not the paper's. Its weight there is 0.25."""
+form of the penalty and not the paper's. Its weight there is 0.25. A right answer in `chain` has few
+tokens to spare, since the model must guess after each step that it leaves out."""
 NONE, USUAL, STRONG = "no penalty", "weight 0.25", "weight 1"
 
 
@@ -61,4 +62,5 @@ def run(session: Session) -> None:
         length = sum(result["completion_length"] for result in results) / len(results)
         points.append(mean_curve(label, [length], [[r["pass@1"]] for r in results], kind="points"))
     panels = [curves.held_out(seeds, metric) for metric in ("pass@1", "completion_length")]
-    session.figure("length_penalty", [*panels, Panel("Final pass@1", "tokens", points)])
+    whole = {"xlim": (0, STUDY.config.rollout.max_new_tokens), "ylim": (0, 1)}
+    session.figure("length_penalty", [*panels, Panel("Final pass@1", "tokens", points, whole)])
