@@ -13,8 +13,9 @@ from grpo_jax import presets
 ABOUT = """The paper (arXiv:2507.18071) finds that updates change which experts a token uses, which
 upsets GRPO's token ratios in Qwen3-30B-A3B. Here each of two layers has 8 experts, of which a token
 uses 2. The model trains on `chain` for 10 steps of 128 prompts in 32 minibatches. With the paper's
-four minibatches only 0.16% of so shallow a model's routes change, which tests nothing. Replay
-reuses the experts that the old policy chose in the trainer."""
+four minibatches only 0.16% of so shallow a model's routes change, which tests nothing. The
+paper sees about 10% change. Replay reuses the experts that the old policy chose in the trainer.
+The clip ranges are those of `gspo`."""
 TOKEN, REPLAY, SEQUENCE = "GRPO", "GRPO with routing replay", "GSPO"
 _TOKEN_RATIOS = GRPO | {"loss.clip_high": 0.27}
 _REROUTED = Mechanism(

@@ -75,10 +75,9 @@ def _section(name: str, stored: dict[str, Any]) -> str:
     parts = [f"### `{name}`", _paragraph(script(name).ABOUT)]
     if rows := [row for _, row in results if row]:
         question = str(script(name).__doc__).splitlines()[0]
-        rates = "; ".join(f"{label}: {rate:g}" for label, rate in stored.get("rates", {}).items())
         size = f"It used {rows[0]['units']} {stored.get('unit', 'seeds')}."
         parts += [f"![{question}](claims/{name}.png)"]
-        parts += [_paragraph(size + f" The learning rates were {rates}." * bool(rates))]
+        parts += [_paragraph(size + _rates(stored.get("rates", {})))]
     else:
         parts.append("It has not been run yet.")
     mechanisms = {
@@ -89,6 +88,13 @@ def _section(name: str, stored: dict[str, Any]) -> str:
     if mechanisms:
         parts.append(_table(("Mechanism", "Needs at least", "Measured"), mechanisms.values()))
     return "\n\n".join(parts)
+
+
+def _rates(rates: dict[str, float]) -> str:
+    if len(distinct := set(rates.values())) <= 1:
+        return "".join(f" The learning rate was {rate:g}." for rate in distinct)
+    each = "; ".join(f"{label}: {rate:g}" for label, rate in rates.items())
+    return f" The learning rates were {each}."
 
 
 def _comparisons(stored: dict[str, Any]) -> str:
