@@ -234,7 +234,7 @@ def test_a_published_verdict_reaches_the_table_unless_its_claim_has_changed(tmp_
     )
     assert f"| {second.text} | {second.paper} |  |  | not run |" in page
     assert f"| {needs.text} | 0.1 | 0.750 |" in page
-    assert "It used 5 seeds. The learning rates were GRPO: 0.0003." in page
+    assert "It used 5 seeds. The learning rate was 0.0003." in page
 
 
 def test_a_stored_result_is_reused_only_with_its_settings(tmp_path):

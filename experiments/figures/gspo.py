@@ -12,8 +12,8 @@ from grpo_jax import presets
 
 ABOUT = """The paper (arXiv:2507.18071) clips the ratio of a whole response. Here a dense model
 trains on `chain` for 80 steps of four minibatches, with the paper's ranges: 3e-4 and 4e-4 for GSPO,
-and 0.2 and 0.27 for GRPO. They were chosen for far longer answers, and are not tuned here. In the first
-claim, the second number is ten times GRPO's share."""
+and 0.2 and 0.27 for GRPO. They were chosen for far longer answers, and are not tuned here. In
+the first claim, the second number is ten times GRPO's share."""
 TOKEN, SEQUENCE = "GRPO", "GSPO"
 
 CLAIMS = [
