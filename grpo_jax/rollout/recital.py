@@ -18,7 +18,7 @@ def recite(
     """The episodes in which the model says each prompt's text, a turn at a time."""
     seeds = group_seeds((collector.seed, WARM_START, step), len(prompts)).tolist()
     groups = [Group((i,), prompt, 1, seeds[i]) for i, prompt in enumerate(prompts)]
-    stops = {(i, 0): collector.renderer.stop_token(p.example) for i, p in enumerate(prompts)}
+    stops = [collector.renderer.stop_token(prompt.example) for prompt in prompts]
     engine: Any = _Recital({(i, 0): text for i, text in enumerate(texts)}, stops)
     with contextlib.closing(Environments(collector.episode, collector.renderer)) as environments:
         Driver(engine, environments, collector.config.sampling, collector.steps).finish(groups)
@@ -30,7 +30,8 @@ class _Recital:
 
     stalled = False
 
-    def __init__(self, texts: Mapping[Key, list[int]], stops: Mapping[Key, list[int]]) -> None:
+    def __init__(self, texts: Mapping[Key, list[int]], stops: Sequence[list[int]]) -> None:
+        """`stops` has each group's stop token."""
         self._left, self._stops = dict(texts), stops
         self._recited: list[Sample] = []
 
@@ -39,7 +40,8 @@ class _Recital:
         return len(self._recited)
 
     def submit(self, tokens: Any, keys: Sequence[Key], sampling: Sampling, **how: Any) -> None:
-        (key,), span, stop = keys, sampling.max_new_tokens, self._stops[keys[0]]
+        (key,), span = keys, sampling.max_new_tokens
+        stop = self._stops[key[0]]
         sample = extended(how["parent"], tokens) if how["parent"] else unstarted(tokens, key)
         count = min(how["pause_after"] or span, span - len(sample.tokens))
         turn, self._left[key] = self._left[key][:count] or stop, self._left[key][count:]
