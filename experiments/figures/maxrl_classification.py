@@ -23,7 +23,8 @@ from grpo_jax import UsageError, group_advantages, policy_loss
 
 ABOUT = """The paper (arXiv:2602.02710) trains a ResNet-50 on ImageNet. Here a linear softmax learns
 100 Gaussian classes with SGD, and a guess is a rollout of one token. The number after a method is
-its group size. Gradient norms are all taken on the model that cross-entropy trained."""
+its group size. Gradient norms are all taken on the model that cross-entropy trained. On so easy a
+task GRPO ends above cross-entropy on pass@1, and REINFORCE learns, unlike in the paper."""
 
 
 @dataclasses.dataclass(frozen=True)
