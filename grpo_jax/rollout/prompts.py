@@ -27,6 +27,7 @@ _REMEMBERED_TOKENS = 2**24
 _TOKENISED_WHOLE = 2**16  # characters; a longer text is first tried by its start
 CUT_MARK = " [cut]"
 PLACEHOLDER = "placeholder7e3a"  # stands for a message, to find the template's text around it
+_ONE_TURN = [{"role": "user", "content": "?"}, {"role": "assistant", "content": PLACEHOLDER}]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -178,9 +179,8 @@ class Renderer:
 
     def _template_joins(self, role: str, count: int) -> list[list[int]]:
         """What the template writes after a turn and after each of `count` observations."""
-        opening = [{"role": "user", "content": "?"}, {"role": "assistant", "content": PLACEHOLDER}]
         for speaker in (role, "user"):  # some templates have no role for tools
-            messages = opening + [{"role": speaker, "content": PLACEHOLDER}] * count
+            messages = _ONE_TURN + [{"role": speaker, "content": PLACEHOLDER}] * count
             with contextlib.suppress(jinja2.TemplateError, TypeError, ValueError):
                 text = self.tokenizer.chat(messages, self.config.arguments())
                 if len(joins := text.split(PLACEHOLDER)[1:]) == count + 1:
@@ -197,9 +197,8 @@ class Renderer:
 
     @functools.cached_property
     def _turn_end(self) -> list[int]:
-        turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": PLACEHOLDER}]
         with contextlib.suppress(jinja2.TemplateError, TypeError, ValueError):
-            text = self.tokenizer.chat(turns, self.config.arguments(), whole=True)
+            text = self.tokenizer.chat(_ONE_TURN, self.config.arguments(), whole=True)
             (after,) = self.tokenizer.encode([text.partition(PLACEHOLDER)[2]], add_special=False)
             return [token for token in after if token in self.tokenizer.stop_ids][:1]
         return []
