@@ -227,4 +227,9 @@ def test_runs_with_one_start_train_in_a_row_and_on_one_worker(tmp_path):
 def test_workers_share_within_their_own_runs(tmp_path):
     points = [{"seed": seed, "optimizer.b1": b1} for b1 in (0.9, 0.5) for seed in (0, 1)]
     runs = swept(tmp_path, points, launch.SideBySide(2))
-    assert_as_if_alone(runs[3], points[3])
+    train_tiny(tmp_path / "alone", SHORT | points[3])
+    found, expected = history(runs[3]), history(tmp_path / "alone")
+    for line in (*found["metrics"], *expected["metrics"]):  # a worker has fewer cores to fill
+        del line["decoded_slots"], line["slot_occupancy"]
+    assert found == expected
+    assert logs(runs[3], "warm_start") == logs(tmp_path / "alone", "warm_start")
