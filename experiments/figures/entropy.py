@@ -13,9 +13,9 @@ from grpo_jax import presets
 
 ABOUT = """Cui et al. (arXiv:2505.22617) trace the collapse of entropy to a few tokens, which
 Clip-Cov and KL-Cov hold back. Another study (arXiv:2506.01939) trains only on the fifth of tokens
-with the most entropy. Here each method has its default options, and trains on `search` for 60 steps
-of four minibatches. The papers report mean accuracy, so the claims about pass@16 are this project's
-own questions."""
+with the most entropy. Here each method has its default options, and trains on `search` for 30 steps
+of eight minibatches. The papers report mean accuracy, so the claims about pass@16 are this
+project's own questions."""
 BASE, CLIP_HIGHER = "GRPO", "Clip-higher"
 _COV = "2.0 points more accuracy at 7B, and 6.4 at 32B"
 # Each one's settings, and what its paper says of entropy and of scores.
@@ -58,8 +58,8 @@ CLAIMS = [
 STUDY = Study(
     on_testbed(
         presets.search(),
-        {"steps": 60, "update.minibatches": 4}
-        | {"eval.every": 60, "eval.samples": 16, "eval.metric": "pass@1,pass@k,entropy"},
+        {"steps": 30, "rollout.prompts_per_step": 32, "update.minibatches": 8}
+        | {"eval.every": 30, "eval.samples": 16, "eval.metric": "pass@1,pass@k,entropy"},
     ),
     {BASE: {}} | {label: settings for label, (settings, *_) in METHODS.items()},
     CLAIMS,
