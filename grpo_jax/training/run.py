@@ -16,6 +16,7 @@ from grpo_jax.errors import UsageError
 from grpo_jax.models.model import Model
 from grpo_jax.models.sharding import bytes_per_device
 from grpo_jax.records import dashboards
+from grpo_jax.records.files import FORMAT_VERSION
 from grpo_jax.records.run import RunDirectory, first_format
 from grpo_jax.rollout.collect import Collector
 from grpo_jax.training import identity, provenance, rehearsal, resume, state
@@ -70,7 +71,7 @@ def train(
     settings = identity.dated(settings, hosts.from_leader(lambda: identity.date_of([run])))
     for warning in idle([settings], changed(config, overrides)):
         terminal.say(f"warning: {warning}")
-    parts = open_run(settings, Loaded(version), examples=examples, eval_examples=eval_examples)
+    parts = open_run(settings, version=version, examples=examples, eval_examples=eval_examples)
     return run_training(settings, *parts, run, callbacks=callbacks)
 
 
@@ -88,12 +89,12 @@ def with_rewards(
 
 
 def open_run(
-    config: RunConfig, loaded: Loaded | None = None, **data: Any
+    config: RunConfig, loaded: Loaded | None = None, version: int = FORMAT_VERSION, **data: Any
 ) -> tuple[Model, Collector, Method, Teacher]:
     """A run's parts. Every fault that can be found before training is found here."""
     if config.logging.wandb_project:
         dashboards.require_wandb()
-    model, collector = prepare(config, loaded, **data)
+    model, collector = prepare(config, loaded, version, **data)
     for note in collector.task.notes:
         terminal.say_once(note)
     check_formats(config.sampler, model.network.dtype)

@@ -34,14 +34,9 @@ T = TypeVar("T")
 
 
 class Loaded:
-    """The last of each kind of thing that was loaded, for a sweep's next run to use again.
+    """The last of each kind of thing that was loaded, for a sweep's next run to use again."""
 
-    Attributes:
-      format_version: That of the release which began the run.
-    """
-
-    def __init__(self, format_version: int = FORMAT_VERSION) -> None:
-        self.format_version = format_version
+    def __init__(self) -> None:
         self._last: dict[str, tuple[str, Any]] = {}
 
     def get(self, kind: str, depends_on: object, load: Callable[[], T]) -> T:
@@ -53,21 +48,21 @@ class Loaded:
 
 
 def prepare(
-    config: RunConfig, loaded: Loaded | None = None, **data: Any
+    config: RunConfig, loaded: Loaded | None = None, version: int = FORMAT_VERSION, **data: Any
 ) -> tuple[Model, Collector]:
     """`open_inputs`, with the model sized to the devices."""
     mesh = sharding.make_mesh(config.mesh)
-    source, collector = open_inputs(config, loaded, **data)
+    source, collector = open_inputs(config, loaded, version, **data)
     return make_model(config, source, mesh), collector
 
 
 def open_inputs(
-    config: RunConfig, loaded: Loaded | None = None, **data: Any
+    config: RunConfig, loaded: Loaded | None = None, version: int = FORMAT_VERSION, **data: Any
 ) -> tuple[ModelSource, Collector]:
     """A run's starting model, data and rewards. It opens no device.
 
     `data` are the examples given from Python, as `load_task` takes them. Calls with one `loaded`
-    must have the same `data`.
+    must have the same `data`. `version` is the format in which the run began.
     """
     loaded, hold_out = loaded or Loaded(), config.eval.every > 0
     of_task = config.task, config.prompt.template, hold_out, config.model.compute_dtype
@@ -82,8 +77,9 @@ def open_inputs(
         demonstration(task.train[0])
     of_text = of_task, task.fingerprint, config.prompt
     of_source = config.model, config.model.name or of_text  # a random model's words are the task's
-    version = loaded.format_version
-    source = loaded.get("source", of_source, lambda: _checked(open_source(config, task), version))
+    source = loaded.get(
+        "source", (of_source, version), lambda: _checked(open_source(config, task), version)
+    )
     of_prompts = of_source, of_text, config.rollout.max_new_tokens
     fitted, renderer = loaded.get("prompts", of_prompts, lambda: fit_prompts(config, task, source))
     return source, make_collector(config, fitted, source, renderer)

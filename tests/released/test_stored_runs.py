@@ -10,11 +10,12 @@ import pytest
 from safetensors.numpy import load_file
 
 import grpo_jax
+from grpo_jax import presets
 from grpo_jax.cli.main import main
 from grpo_jax.models.weight_files import Files
 from grpo_jax.settings import flatten
 from tests.released.record import RUNS, command, logged
-from tests.support import train_tiny, write_checkpoint
+from tests.support import TINY, train_tiny, write_checkpoint
 
 ARCHIVES = sorted(Path(__file__).parent.glob("format_*.tar.xz"))
 SINGLE = [name for name in RUNS if name != "sweep"]
@@ -72,13 +73,19 @@ def test_only_a_run_of_format_1_goes_on_without_a_tied_output_matrix_that_differ
         tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"] + 1
 
     model = write_checkpoint(tmp_path / "model", {"tie_word_embeddings": True}, edit)
-    run, brief = tmp_path / "run", {"model.name": str(model), "warm_start.steps": 0, "steps": 1}
+    run, brief = tmp_path / "seed=0", {"model.name": str(model), "warm_start.steps": 0}
+
+    def swept(steps):
+        settings = TINY | brief | {"eval.every": 0, "steps": steps}
+        return grpo_jax.sweep(presets.quickstart(), tmp_path, seeds=1, overrides=settings)
+
     with mock.patch.object(Files, "_equal", return_value=True):  # format 1 did not compare them
-        train_tiny(run, brief | {"eval.every": 0})
+        swept(1)
     with pytest.raises(grpo_jax.UsageError, match="the two differ"):
         grpo_jax.export(run, tmp_path / "refused")
     document = json.loads((run / "config.json").read_text())
     (run / "config.json").write_text(json.dumps(document | {"first_format": 1}))
     assert train_tiny(run, brief | {"eval.every": 0, "steps": 2})["step"] == 2
-    assert grpo_jax.export(run, tmp_path / "exported") == 2
+    assert swept(3)["status"].to_pylist() == ["finished"]
+    assert grpo_jax.export(run, tmp_path / "exported") == 3
     assert "lm_head.weight" not in load_file(tmp_path / "exported" / "model.safetensors")

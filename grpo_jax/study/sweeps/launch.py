@@ -17,7 +17,7 @@ from grpo_jax.config import to_dict
 from grpo_jax.errors import UsageError
 from grpo_jax.kernels import placement
 from grpo_jax.records import files
-from grpo_jax.records.run import RunDirectory
+from grpo_jax.records.run import RunDirectory, first_format
 from grpo_jax.records.sweep import SweepDirectory, SweepEntry
 from grpo_jax.settings import flatten
 from grpo_jax.training.config import RunConfig
@@ -38,6 +38,7 @@ _WARNING_SECONDS = 90  # by which Slurm's signal comes before the time limit, as
 class Job:
     entry: SweepEntry
     config: RunConfig
+    version: int = files.FORMAT_VERSION  # of the format in which its run began
 
     def status(self, directory: SweepDirectory) -> str:
         try:
@@ -78,10 +79,14 @@ def by_start(jobs: Sequence[Job]) -> list[list[Job]]:
     return list(groups.values())
 
 
+def oldest_format(jobs: Sequence[Job]) -> int:
+    return min((job.version for job in jobs), default=files.FORMAT_VERSION)
+
+
 def attempt(config: RunConfig, run: RunDirectory, shared: Shared, **data: Any) -> str | None:
     """Trains one run, and returns why it failed if it did."""
     try:
-        parts = open_run(config, shared.loaded, **data)
+        parts = open_run(config, shared.loaded, first_format(run.read_config()), **data)
         run_training(config, *parts, run, run.path.name, shared=shared)
     except UsageError as error:
         return str(error)
@@ -103,7 +108,7 @@ class InProcess:
         variants, errors = [job.config for job in jobs if job.entry.seed == jobs[0].entry.seed], []
         for config in variants:
             try:
-                model, collector = prepare(config, self.loaded, **self.data)
+                model, collector = prepare(config, self.loaded, oldest_format(jobs), **self.data)
             except UsageError as error:
                 errors.append(error)
                 continue

@@ -116,13 +116,13 @@ def plan(directory: SweepDirectory, runs: Sequence[Run]) -> tuple[list[Job], lis
         raise UsageError(f"{directory.path} holds a single run, not a sweep. Use a new workdir")
     earlier = directory.read()
     keys = list(dict.fromkeys([*runs[0].keys, *(key for e in earlier for key in e.settings)]))
-    present = {}
+    present, documents = {}, {}
     for entry in earlier:
         with contextlib.suppress(UsageError):  # a damaged run fails when its turn comes
             if document := directory.run(entry).read_config():
                 values = identity.stored_settings(document["config"])
                 entry = dataclasses.replace(entry, settings={key: values.get(key) for key in keys})
-                present[_identity(entry)] = entry
+                present[_identity(entry)], documents[entry.name] = entry, document
     jobs, taken = [], {entry.name.lower() for entry in present.values()}
     # Runs that failed before they wrote anything must not drop out of the report.
     failed = {_identity(e): e for e in earlier if e.error and e.name.lower() not in taken}
@@ -135,7 +135,8 @@ def plan(directory: SweepDirectory, runs: Sequence[Run]) -> tuple[list[Job], lis
             error = failed.pop(_identity(entry), entry).error
             entry = dataclasses.replace(entry, name=_name(entry, taken), error=error)
             taken.add(entry.name.lower())
-        jobs.append(Job(dataclasses.replace(entry, label=run.label), run.config))
+        version = first_format(documents.get(entry.name))
+        jobs.append(Job(dataclasses.replace(entry, label=run.label), run.config, version))
     others = list(present.values())
     check_comparable(directory, jobs, others)
     asked = [job.entry.settings for job in jobs]

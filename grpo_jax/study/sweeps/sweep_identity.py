@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from grpo_jax import terminal
 from grpo_jax.errors import UsageError
 from grpo_jax.records.sweep import SweepDirectory, SweepEntry
-from grpo_jax.study.sweeps.launch import InProcess, Job, Launcher
+from grpo_jax.study.sweeps.launch import InProcess, Job, Launcher, oldest_format
 from grpo_jax.training import identity
 from grpo_jax.training.config import RunConfig
 from grpo_jax.training.identity import Difference, Identity, listed
@@ -37,7 +37,7 @@ def check_comparable(
     stored = {entry.name: document for entry in entries if (document := _read(directory, entry))}
     if not stored:
         return
-    now = _identifier(launcher)
+    now = _identifier(launcher, oldest_format(jobs))
     found = {
         job.entry.name: identity.differences(stored[job.entry.name], now(job.config))
         for job in jobs
@@ -69,7 +69,7 @@ def _read(directory: SweepDirectory, entry: SweepEntry) -> Identity | None:
     return None if document is None or failed_at_once(run, document) else document
 
 
-def _identifier(launcher: Launcher | None) -> Callable[[RunConfig], Identity]:
+def _identifier(launcher: Launcher | None, version: int) -> Callable[[RunConfig], Identity]:
     """A variant's identity is worked out once, since its seeds differ in nothing else."""
     here = launcher if isinstance(launcher, InProcess) else InProcess()
     known: dict[str, Identity] = {}
@@ -78,7 +78,7 @@ def _identifier(launcher: Launcher | None) -> Callable[[RunConfig], Identity]:
         if not launcher:
             return identity.identify(config)
         try:
-            source, collector = open_inputs(config, here.loaded, **here.data)
+            source, collector = open_inputs(config, here.loaded, version, **here.data)
             teacher = open_teacher(config, source, collector, here.loaded)
         except UsageError as error:
             terminal.say_once(
