@@ -99,7 +99,7 @@ class TaskConfig(Settings):
 
     environment: str = setting(
         "",
-        "Plays multi-turn episodes: maze, or file.py:Class, which may be written for TRL.",
+        "Plays multi-turn episodes: maze, search, or file.py:Class, which may be written for TRL.",
         code=True,
     )
     tools: str = setting(

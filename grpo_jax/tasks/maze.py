@@ -127,6 +127,8 @@ def _follow(steps: Sequence[str], path: str | None) -> list[float | None]:
 class Walk:
     """A maze as an environment. A turn is one move, and walking into a wall wastes it."""
 
+    words = VOCABULARY
+
     def __init__(self, prompt: Prompt, maze: str | None = None) -> None:
         self._cells, self._steps = _layout_of(maze or prompt)
         self._cell = 0

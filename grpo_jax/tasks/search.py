@@ -6,6 +6,8 @@ may step back out of a dead end. A wall is one: a route that enters it must go s
 
 Demonstrations find walls by walking into them. A small model soon learns to check the cell that it
 is on, whereas checking four neighbours takes four attention heads, which only some seeds grow.
+
+As an environment, the grid takes a move a turn and answers with the cell.
 """
 
 import functools
@@ -16,6 +18,7 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from grpo_jax.tasks.draws import below, shuffled, weighted
+from grpo_jax.tasks.environment import Step
 from grpo_jax.tasks.reply import Reply
 
 Cell = tuple[int, int]
@@ -27,7 +30,7 @@ _MOST_WALLS = 0.35  # with more, few large grids are that open
 
 
 def problem(
-    rng: random.Random, *, size: int = 8, walls: float = 0.2, pull: float = 3.0
+    rng: random.Random, *, size: int = 8, walls: float = 0.2, pull: float = 3.0, cells: bool = True
 ) -> dict[str, Any]:
     """A row whose demonstration is a depth-first search that often heads the wrong way.
 
@@ -39,6 +42,7 @@ def problem(
       size: Cells along each side. The shortest route has 3 to 2 × (`size` − 1) moves, mostly many.
       walls: The share of cells that are walls.
       pull: How many times likelier a demonstration is to move towards the goal than away.
+      cells: Whether a route names its cells. In an episode the environment does.
     """
     if size < 3 or not 0 <= walls <= _MOST_WALLS or pull <= 0:
         raise ValueError(f"size must be at least 3, walls 0 to {_MOST_WALLS}, and pull above 0")
@@ -54,8 +58,8 @@ def problem(
     words = [*(f"#{_name(cell)}" for cell in sorted(blocked)), f">{_name(goal)}", _name(start)]
     return {
         "prompt": " ".join(words),
-        "answer": _spelt(routes[start]),
-        "demonstration": _spelt(list(_explore(rng, start, goal, blocked, size, pull))),
+        "answer": _spelt(routes[start], cells),
+        "demonstration": _spelt(list(_explore(rng, start, goal, blocked, size, pull)), cells),
         "slice": f"up to {math.ceil(distance / 4) * 4}",
         "grid": f"{size} {' '.join(words)}",
     }
@@ -67,17 +71,46 @@ def reward(replies: Sequence[Reply], grid: Sequence[str]) -> list[bool]:
 
 
 def _arrives(text: str, grid: str) -> bool:
-    size, *walls, goal, start = grid.split()
-    row, column = map(int, start.split(","))
-    words, before, cell = text.split(), None, (row, column)
+    words, walk = text.split(), Walk(grid)
     for move, name in zip(words[::2], words[1::2], strict=False):
-        reached = _around(cell, int(size)).get(move)
-        if reached is None or _name(reached) != name:
+        if not walk.move(move) or _name(walk.cell) != name:
             return False
-        if f"#{_name(cell)}" in walls and reached != before:
+    return len(words) % 2 == 0 and walk.arrived
+
+
+class Walk:
+    """A grid as an environment. A turn is one move, and one that is not allowed wastes it."""
+
+    def __init__(self, grid: str) -> None:
+        size, *self._walls, self._goal, start = grid.split()
+        row, column = map(int, start.split(","))
+        self._size, self._before, self.cell = int(size), (row, column), (row, column)
+
+    @property
+    def words(self) -> tuple[str, ...]:
+        names = map(_name, itertools.product(range(self._size), repeat=2))
+        return (*_MOVES, *(mark + name for name in names for mark in ("", "#")))
+
+    @property
+    def arrived(self) -> bool:
+        return f">{_name(self.cell)}" == self._goal
+
+    @property
+    def _in_wall(self) -> bool:
+        return f"#{_name(self.cell)}" in self._walls
+
+    def move(self, move: str) -> bool:
+        """Makes the move if it is allowed."""
+        reached = _around(self.cell, self._size).get(move)
+        if reached is None or (self._in_wall and reached != self._before):
             return False
-        before, cell = cell, reached
-    return len(words) % 2 == 0 and f">{_name(cell)}" == goal
+        self._before, self.cell = self.cell, reached
+        return True
+
+    def step(self, action: str) -> Step:
+        self.move(move := action.strip())
+        seen = "#" * self._in_wall + _name(self.cell)
+        return Step(seen, float(self.arrived), self.arrived, move not in _MOVES)
 
 
 def _grid(rng: random.Random, size: int, walls: float) -> tuple[Cell, set[Cell], dict[Cell, Cell]]:
@@ -122,10 +155,10 @@ def _around(cell: Cell, size: int) -> dict[str, Cell]:
     return {move: cell for move, cell in cells.items() if min(cell) >= 0 and max(cell) < size}
 
 
-def _spelt(route: Sequence[Cell]) -> str:
+def _spelt(route: Sequence[Cell], cells: bool) -> str:
     moves = {step: move for move, step in _MOVES.items()}
     pairs = itertools.pairwise(route)
-    return " ".join(f"{moves[b[0] - a[0], b[1] - a[1]]} {_name(b)}" for a, b in pairs)
+    return " ".join(moves[b[0] - a[0], b[1] - a[1]] + f" {_name(b)}" * cells for a, b in pairs)
 
 
 def _name(cell: Cell) -> str:

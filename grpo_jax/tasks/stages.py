@@ -3,17 +3,18 @@
 import copy
 import functools
 import inspect
+from typing import Any
 
 from grpo_jax import functions
 from grpo_jax.errors import UsageError
-from grpo_jax.tasks import calculator, columns, maze, tools, trl_environment
+from grpo_jax.tasks import calculator, columns, maze, search, tools, trl_environment
 from grpo_jax.tasks.coding import running
 from grpo_jax.tasks.config import TaskConfig, split_list
 from grpo_jax.tasks.environment import Environment, Stage
 from grpo_jax.tasks.example import Example
 
 _INPUTS = ("seed", "prompt")
-_ENVIRONMENTS = {"maze": maze.Walk}
+_ENVIRONMENTS = {"maze": maze.Walk, "search": search.Walk}
 _TOOLS = {"calculator": calculator.calculator, "python": running.python}
 
 
@@ -59,10 +60,10 @@ def load_stage(
             make, {key: functools.partial(copy.deepcopy, value) for key, value in values.items()}
         )
 
-    if make.code is not maze.Walk:
+    if make.code not in _ENVIRONMENTS.values():
         return Stage(start, make.version)
     try:
-        start(example, 0)
+        first: Any = start(example, 0)
     except UsageError as error:
         raise UsageError(f"{example.where}: {error}") from None
-    return Stage(start, make.version, instant=True, words=maze.VOCABULARY, answers_only=True)
+    return Stage(start, make.version, instant=True, words=first.words, answers_only=True)

@@ -59,8 +59,8 @@ def make_vocabulary(task: Task, tokens: str, prompt: Framing) -> tuple[str, ...]
         tokens = "words" if words else "characters"
     if by_words and tokens == "characters":
         raise UsageError(
-            "task.environment=maze takes a word a turn, which a vocabulary of characters cannot "
-            "give: set model.tokens=words, and mix it with no other environment."
+            "a built-in task.environment takes a word a turn, which a vocabulary of characters "
+            "cannot give: set model.tokens=words, and mix it with no other environment."
         )
     text = " ".join([prompt.system, *(text for row in rows for text in row)])
     if tokens == "characters":

@@ -9,7 +9,7 @@ import pytest
 from scipy.sparse.csgraph import shortest_path
 
 from grpo_jax.errors import UsageError
-from grpo_jax.tasks import Reply, chain, search
+from grpo_jax.tasks import Reply, Step, chain, search
 from grpo_jax.tasks.config import TaskConfig
 from grpo_jax.tasks.loading import load_task
 
@@ -104,6 +104,29 @@ def test_a_chains_steps_score_until_one_is_wrong_repeated_or_missing(steps, scor
 )
 def test_a_route_must_be_open_and_end_on_the_goal(text, right):
     assert search.reward([Reply(text)], [GRID]) == [right]
+
+
+def test_a_grid_answers_each_move_with_its_cell_and_wastes_one_that_is_not_allowed():
+    walk = search.Walk(GRID)
+    turns = [
+        ("up", Step("#0,1")),
+        ("right", Step("#0,1")),  # through a wall
+        (" down", Step("1,1")),
+        ("1,2", Step("1,1", malformed=True)),
+        ("right", Step("1,2")),
+        ("right", Step("1,3")),
+        ("right", Step("1,3")),  # off the grid
+        ("up", Step("0,3", 1.0, True)),
+    ]
+    assert [(action, walk.step(action)) for action, _ in turns] == turns
+    assert {"up", "down", "left", "right", "0,0", "#3,3"} < set(walk.words)
+
+
+def test_routes_without_cells_are_the_same_moves():
+    for full, moves in zip(rows(search, 20), rows(search, 20, cells=False), strict=True):
+        assert moves["grid"] == full["grid"]
+        for column in ("answer", "demonstration"):
+            assert moves[column].split() == full[column].split()[::2]
 
 
 @pytest.mark.parametrize("options", [{}, {"size": 3, "walls": 0.35}, {"size": 5, "walls": 0}])
