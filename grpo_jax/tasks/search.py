@@ -88,7 +88,7 @@ class Walk:
 
     @property
     def words(self) -> tuple[str, ...]:
-        names = map(_name, itertools.product(range(self._size), repeat=2))
+        names = (_name(divmod(index, self._size)) for index in range(self._size**2))
         return (*_MOVES, *(mark + name for name in names for mark in ("", "#")))
 
     @property
