@@ -19,7 +19,7 @@ def get_config() -> ConfigDict:
     config.warm_start.steps = 300  # the model need not learn where a move leads
     config.episode.max_turns, config.episode.turn_tokens = _TURNS, 1
     config.rollout.max_new_tokens = 2 * _TURNS - 1  # moves, with a cell after all but the last
-    config.steps = config.checkpoint.every = config.eval.every = 80
+    config.steps = config.checkpoint.every = config.eval.every = 40
     config.eval.samples = 16
     config.eval.metric = "pass@1,pass@k"
     config.eval.margin = 0.03
