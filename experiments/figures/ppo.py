@@ -11,7 +11,8 @@ from experiments.figures.harness.study import Study, on_testbed, run_study
 from grpo_jax import presets
 
 ABOUT = """The paper (arXiv:1707.06347) compares objectives on control tasks. Here each of 30
-batches of `search` is used ten times, with group advantages and no critic."""
+batches of `search` is used ten times, with group advantages and no critic. Clipping does not save a
+rate that is too high: at three times the chosen one, both variants collapsed in the search."""
 CLIPPED, UNCLIPPED = "clip 0.2", "no clipping"
 
 CLAIMS = [
