@@ -16,7 +16,7 @@ ABOUT = """The paper (arXiv:2609.20807) trains Qwen3-30B-A3B with an INT8 sample
 Here REINFORCE trains on `search` for 60 steps, and the sampler rounds both its weights and its
 cache. Evaluation uses the exact weights. TIS caps a token's importance weight at 2, and MIS drops
 it outside 0.5 to 5. The geometric mask keeps 0.9 to 1.1, since its usual range suits far longer
-rollouts."""
+rollouts. Unlike in the paper, no uncorrected int3 run collapses: each learns, only less."""
 EXACT, NONE, TIS, CENTERING = "exact sampler", "no correction", "TIS", "score centering"
 FORMATS = MILD, SEVERE = "int4", "int3"
 _PLAIN = {"loss.surrogate": "reinforce"}
