@@ -24,7 +24,8 @@ from grpo_jax import presets
 
 ABOUT = """The paper (arXiv:2503.14476) adds five changes to GRPO in turn, and scores each on AIME
 2024. Here the same five are added in the same order on `search`, for 40 steps of 16 updates. Each
-variant includes those before it."""
+variant includes those before it. At the chosen rate too few tokens are clipped to test clip-higher,
+which [`entropy`](#entropy) does."""
 BASE, FILTERED, CLIP_HIGHER = "GRPO", "+ overlong filtering", "+ clip-higher"
 SOFT, TOKEN_LEVEL, DYNAMIC = "+ soft length penalty", "+ token-level loss", "+ dynamic sampling"
 _ADDITIONS = {
