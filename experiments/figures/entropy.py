@@ -15,7 +15,8 @@ ABOUT = """Cui et al. (arXiv:2505.22617) trace the collapse of entropy to a few 
 Clip-Cov and KL-Cov hold back. Another study (arXiv:2506.01939) trains only on the fifth of tokens
 with the most entropy. Here each method has its default options, and trains on `search` for 30 steps
 of eight minibatches. The papers report mean accuracy, so the claims about pass@16 are this
-project's own questions."""
+project's own questions. With four minibatches too few tokens are clipped to test clip-higher. The
+top-entropy mask keeps the most entropy, and also learns most slowly."""
 BASE, CLIP_HIGHER = "GRPO", "Clip-higher"
 _COV = "2.0 points more accuracy at 7B, and 6.4 at 32B"
 # Each one's settings, and what its paper says of entropy and of scores.

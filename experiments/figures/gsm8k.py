@@ -18,8 +18,12 @@ from grpo_jax.training.setup import prepare
 from grpo_jax.training.warm_start import warm_start
 
 ABOUT = """MaxRL's paper (arXiv:2602.02710) gives the scores of untrained SmolLM2-360M-Instruct on
-GSM8K-Platinum. Here that model answers 32 of GSM8K's test questions 32 times each, in at most 512
-tokens where the paper allows 2,048. Intervals are over questions."""
+GSM8K-Platinum. Here that model answers 32 of GSM8K's test questions 32 times each, with the paper's
+instruction and sampling, but in at most 512 tokens where the paper allows 2,048. The 7% that are
+cut off count as wrong. The model seldom boxes its answer, so the claims score its last number,
+which is close to the paper's Math-Verify. That choice was made after reading four questions'
+answers. Intervals are over questions. Offline, `--config.task.source_dir` names a folder with
+GSM8K's two JSONL files."""
 PUBLISHED = {1: 0.07, 32: 0.54}  # pass@k on GSM8K-Platinum, read off the paper's plot
 TOLERANCE = {1: 0.05, 32: 0.15}
 GROUP_SIZES = (2, 4, 8, 16)
