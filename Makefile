@@ -25,8 +25,8 @@ lint: $(VENV)/.extra-lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Against Transformers, on a real pretrained model, with several processes, and in Chromium,
-# pdfLaTeX and Poppler, which must be installed as in .ci/run.
+# The long runs, and the tests against Transformers, on a real pretrained model, with several
+# processes, and in Chromium, pdfLaTeX and Poppler, which must be installed as in .ci/run.
 test-more: $(VENV)/.extra-test $(VENV)/.extra-peers
 	$(BIN)/pytest -n 2 -m 'peer or slow'
 

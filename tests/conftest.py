@@ -9,6 +9,7 @@ import re
 import shutil
 import sys
 import tempfile
+from unittest import mock
 
 import pytest
 from hypothesis import settings
@@ -51,14 +52,19 @@ def optimised(monkeypatch):
 
 @pytest.fixture(autouse=True, scope="module")
 def room_for_programs():
+    """Makes room between modules, since within one it would upset the counts of compilations."""
     runtime.make_room_for_programs()
+    with mock.patch.object(runtime, "_MOST_MAPS", 55_000):
+        yield
 
 
 @pytest.fixture
 def write(tmp_path, monkeypatch):
     """Writes files in a new working directory. With `restart`, Python forgets those it imported."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", [p for p in sys.path if str(tmp_path.parent) not in p])
+    # Python remembers where "." led, so that too would find an earlier test's files.
+    others = [p for p in sys.path if os.path.isabs(p) and str(tmp_path.parent) not in p]
+    monkeypatch.setattr(sys, "path", others)
 
     def write(files, *, restart=False):
         for name, text in files.items():

@@ -171,7 +171,7 @@ def lowered_for(platform, jitted, *arguments):
         cudnn = "jax._src.cudnn.fused_attention_stablehlo.check_cudnn_version"
         stack.enter_context(mock.patch(cudnn, return_value=91000))
         with contextlib.suppress(ImportError, AttributeError):
-            card = "jax._src.pallas.triton.gpu_info.get_device_kind"
+            card = "jax._src.pallas.triton.pallas_call_registration.gpu_info_lib.get_device_kind"
             stack.enter_context(mock.patch(card, return_value="NVIDIA H100"))
         return jitted.trace(*arguments).lower(lowering_platforms=(platform,)).as_text()
 

@@ -281,6 +281,7 @@ def test_a_loss_that_depends_on_the_split_is_named_and_its_settings_raise_no_fal
     assert "no effect" not in said
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [

@@ -92,6 +92,7 @@ def test_a_sweep_takes_objects_and_goes_on_where_it_stopped(tmp_path, capsys):
         grpo_jax.sweep(config, tmp_path, vary={"loss.kl_coef": 0.1})
 
 
+@pytest.mark.slow
 def test_the_example_loop_learns():
     assert runpy.run_path(str(ROOT / "examples" / "own_loop.py"))["main"](40) > 0.7
 

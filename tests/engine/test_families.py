@@ -96,11 +96,10 @@ def test_what_is_recorded_is_what_a_whole_pass_gives_under_the_weights_of_the_ti
         is_old = np.arange(len(s.tokens)) < swaps[s.key]
         every = np.where(is_old[:, None], before, after)[s.sampled]
         rows, top = np.arange(len(every))[:, None], np.sort(every)[:, :-4:-1]
-        np.testing.assert_allclose(
-            s.logp[s.sampled], every[rows.T[0], s.tokens[s.sampled]], atol=1e-4
-        )
-        np.testing.assert_allclose(s.top_logp[s.sampled], top, atol=1e-4)
-        np.testing.assert_allclose(every[rows, s.top_tokens[s.sampled]], top, atol=1e-4)
+        close = functools.partial(np.testing.assert_allclose, atol=5e-4)  # rounding reaches 1.2e-4
+        close(s.logp[s.sampled], every[rows.T[0], s.tokens[s.sampled]])
+        close(s.top_logp[s.sampled], top)
+        close(every[rows, s.top_tokens[s.sampled]], top)
         assert not s.top_logp[~s.sampled].any()
         if a.experts:
             read = len(s.prompt) + np.flatnonzero(s.sampled & is_old)[-1]

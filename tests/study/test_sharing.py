@@ -101,6 +101,7 @@ def test_variants_share_a_seeds_start_and_equal_runs_trained_alone(tmp_path, don
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "warm_starts"),
     [
@@ -120,6 +121,7 @@ def test_a_setting_that_matters_gets_its_own_result(tmp_path, done, change, warm
     assert_as_if_alone(run, change)
 
 
+@pytest.mark.slow
 def test_adapters_are_shared_over_a_base_that_is_read_again(tmp_path, done):
     model = {"model.name": str(write_checkpoint(tmp_path / "model")), "model.lora_rank": 2}
     points = [model | {"warm_start.steps": 2, "optimizer.b1": b1} for b1 in (0.9, 0.5)]

@@ -165,6 +165,7 @@ def score(completions, trainer_state, **_):
 """
 
 
+@pytest.mark.slow
 def test_a_preempted_job_saves_is_queued_again_and_resumes(tmp_path):
     (tmp_path / "reward.py").write_text(PREEMPTED)
     settings = TINY | {"task.rewards": f"{tmp_path / 'reward.py'}:score", "checkpoint.every": 9}

@@ -76,6 +76,7 @@ MODES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", MODES)
 def test_nothing_compiles_after_step_three(tmp_path, mode):
     jax.clear_caches()
@@ -101,6 +102,7 @@ FROM_ROWS = {
 }
 
 
+@pytest.mark.slow
 def test_a_late_rollout_that_is_longer_than_the_usual_row_compiles_nothing(tmp_path):
     jax.clear_caches()
     train(presets.files(), tmp_path, overrides=FROM_ROWS, examples=ROWS, rewards=[varied])

@@ -4,6 +4,8 @@ import json
 import shlex
 from pathlib import Path
 
+import pytest
+
 from grpo_jax import presets, train
 from grpo_jax.cli.main import main
 from grpo_jax.models.source import ModelConfig, open_model
@@ -17,6 +19,7 @@ def pass_rates(run):
     return [line["pass@1"] for line in RunDirectory(run).read("eval")]
 
 
+@pytest.mark.slow
 def test_the_example_learns_by_the_command_in_its_docstring(tmp_path, monkeypatch):
     monkeypatch.chdir(ROOT)
     command = (ROOT / "examples/my_task.py").read_text().split("\n\n")[1]

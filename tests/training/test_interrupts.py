@@ -81,6 +81,7 @@ def scorer(trap):
     return [score]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("action", "settings", "said"),
     [

@@ -113,6 +113,7 @@ def test_the_audit_shows_the_versions_and_catches_one_that_is_too_old(run, capsy
     assert problems_with(version) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "more",
     [

@@ -45,6 +45,7 @@ MODES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", MODES)
 def test_a_method_resumes_exactly_and_verifies(tmp_path, mode):
     for name, steps in [("whole", 6), ("parts", 4), ("parts", 6)]:

@@ -56,7 +56,8 @@ def collectives(text):
     ("platform", "kernel", "call"),
     [("tpu", "pallas", "tpu_custom_call"), ("cuda", "cudnn", "__cudnn$fmha")],
 )
-def test_programs_lower_for_accelerators(platform, kernel, call):
+def test_programs_lower_for_accelerators(platform, kernel, call, monkeypatch):
+    monkeypatch.setattr("grpo_jax.kernels.placement.cores", lambda: [0, 1])
     plan = small_plan({"mesh.tensor": 2, "update.microbatch_tokens": 256})
     found = rehearsed(plan)
     sampling = "copy cache prefill copy pages decode decode 2"
@@ -71,6 +72,7 @@ def test_programs_lower_for_accelerators(platform, kernel, call):
         assert (call in text) == (name in ("log-probs", "gradient")), name
 
 
+@pytest.mark.slow
 def test_update_memory_is_linear_in_length():
     def temporaries(span):
         settings = {"prompt.max_tokens": 112, "rollout.max_new_tokens": span, "mesh.fsdp": 1}
@@ -119,6 +121,7 @@ def test_lora_shares_one_base_on_one_device():
     assert found["zeros"].held - state < 3 * plan.state_bytes["policy"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [

@@ -50,6 +50,7 @@ def stop_after(workdir, step, number):
     return process.returncode, errors
 
 
+@pytest.mark.slow
 def test_a_killed_run_ends_as_an_unbroken_one(tmp_path, unbroken):
     for step in (7, 19):  # while a checkpoint is being written, and between two
         assert stop_after(tmp_path / "run", step, signal.SIGKILL)[0] == -signal.SIGKILL
@@ -59,6 +60,7 @@ def test_a_killed_run_ends_as_an_unbroken_one(tmp_path, unbroken):
     assert history(tmp_path / "run") == unbroken
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_saves_and_exits(tmp_path, unbroken, number):
     status, errors = stop_after(tmp_path / "run", 9, number)
@@ -89,6 +91,7 @@ def test_a_schedule_keeps_its_horizon_when_steps_grow(tmp_path):
     assert rates == pytest.approx([1e-3, 7.5e-4, 5e-4, 5e-4])
 
 
+@pytest.mark.slow
 def test_four_devices_hold_a_quarter_each_and_resume_on_one(tmp_path):
     settings = {"loss.kl_coef": 0.04, "eval.every": 0, "warm_start.steps": 2}
     settings |= {"optimizer.eps": 1e-4}  # or Adam would magnify the rounding of tiny gradients

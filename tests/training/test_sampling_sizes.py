@@ -39,6 +39,7 @@ def test_a_small_model_splits_its_slots_only_if_it_has_two_cores(monkeypatch, co
     assert (sizes.shards, sizes.slots) == (shards, slots)
 
 
+@pytest.mark.slow
 def test_slots_cache_cores_and_devices_change_no_token(tmp_path, monkeypatch):
     def sampled(name, settings):
         train_tiny(tmp_path / name, BRIEF | {"optimizer.learning_rate": 0} | settings)

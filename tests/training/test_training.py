@@ -36,6 +36,7 @@ def test_a_run_directory_holds_what_the_manual_says(tmp_path):
     assert repeated.items() <= evaluations[-1].items()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", [name for name in RECIPES if name != "distill"])
 def test_every_recipe_learns_mazes(tmp_path, recipe):
     settings = {"recipe": recipe, "steps": 40, "update.minibatches": 4, "checkpoint.every": 0}
