@@ -1,4 +1,7 @@
-"""Over several epochs of a small data set, does it pay to pass over prompts that teach nothing?"""
+"""Over several epochs of a small data set, does it pay to pass over prompts that teach nothing?
+
+The warm start sees the same few prompts. They are enough to learn `search` from, but not `chain`.
+"""
 
 from ml_collections import ConfigDict
 
@@ -6,12 +9,12 @@ from grpo_jax import presets
 
 
 def get_config() -> ConfigDict:
-    config = presets.chain()
+    config = presets.search()
     config.task.train_size = 2048
+    config.warm_start.steps = 700
     config.task.eval_size = 256
     config.rollout.prompts_per_step, config.rollout.group_size = 32, 4
-    config.steps = config.checkpoint.every = 256  # four epochs
-    config.eval.every = 128
+    config.steps = config.checkpoint.every = config.eval.every = 192  # three epochs
     config.eval.samples = 16
     config.eval.metric = "pass@1,pass@k"
     config.eval.margin = 0.03
